@@ -1,0 +1,57 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import services
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.pop("VOLPROC_DB", None)
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+REQUIRED_IN_CI = ("mongo", "slurm", "cellpose")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    needed = [name for name in REQUIRED_IN_CI if item.get_closest_marker(name)]
+    if os.environ.get("CI") and report.skipped and needed and "VOLPROC_TEST_DATA" not in str(report.longrepr):
+        report.outcome = "failed"
+        report.longrepr = f"a {needed[0]} test may not be skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public test data."""
+    path = Path(os.environ.get("VOLPROC_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not path.is_dir():
+        pytest.skip("no public test data: set VOLPROC_TEST_DATA")
+    return path
+
+
+@pytest.fixture(scope="session")
+def mongod(tmp_path_factory):
+    with services.Mongod(tmp_path_factory.mktemp("mongod")) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", pytest.param("mongodb", marks=pytest.mark.mongo)])
+def db(request):
+    """Each kind of ledger in turn, as a value for `db=`."""
+    return None if request.param == "sqlite" else request.getfixturevalue("mongod").url

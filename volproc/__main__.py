@@ -1,0 +1,5 @@
+"""`python -m volproc`."""
+
+from volproc.cli import main
+
+main()

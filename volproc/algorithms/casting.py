@@ -1,0 +1,30 @@
+"""Changing an array's type without changing its values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from volproc.errors import VolprocError
+
+
+def cast_exactly(data: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A C-ordered copy as `dtype`. Floats may round to a narrower float; any other loss raises."""
+    if data.dtype.kind not in "biuf":
+        raise VolprocError(f"got an array of {data.dtype}, but the output holds {dtype}")
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = data.astype(dtype, order="C")
+        if data.dtype == dtype:
+            return cast
+        if data.dtype.kind == dtype.kind == "f":
+            lost = np.isinf(cast) & np.isfinite(data)
+        else:
+            lost = (cast.astype(data.dtype) != data) | ((cast < 0) != (data < 0))
+    if lost.any():
+        raise VolprocError(
+            f"the value {data[lost][0]} ({data.dtype}) does not fit the output's {dtype}; "
+            "give dtype=, or round and clip in the function"
+        )
+    return cast

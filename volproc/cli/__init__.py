@@ -1,0 +1,71 @@
+"""The `volproc` command: a thin layer over the Python calls."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import sys
+from typing import Any
+
+import click
+
+from volproc.errors import RunFailed, VolprocError
+from volproc.version import VERSION
+
+# Each is the function of that name in the module of that name. They import the library only when run.
+COMMANDS = (
+    "segment",
+    "preview",
+    "audit",
+    "measure",
+    "stitch",
+    "convert",
+    "pyramid",
+    "resample",
+    "info",
+    "status",
+    "resume",
+    "worker",
+    "report",
+    "clean",
+    "demo",
+)
+FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        return getattr(importlib.import_module(f"volproc.cli.{cmd_name}"), cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            _stop(f"{error.format_message()} See `volproc {ctx.invoked_subcommand or ''} --help`.", REFUSED)
+        except (VolprocError, OSError) as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            _stop(str(error), FAILED if isinstance(error, RunFailed) else REFUSED)
+        except KeyboardInterrupt:
+            _stop("interrupted; the same command continues from here", INTERRUPTED)
+
+
+def _stop(message: str, status: int) -> None:
+    click.echo(f"volproc: {message}".replace("volproc  ", "volproc "), err=True)
+    sys.exit(status)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="volproc")
+def main() -> None:
+    """Process microscopy volumes that are larger than memory, block by block.
+
+    Exit status: 0 finished, 1 blocks failed, 2 refused, 130 interrupted.
+    """
+    logging.captureWarnings(True)
+    logging.basicConfig(format="%(message)s")

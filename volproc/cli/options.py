@@ -1,0 +1,99 @@
+"""Flags that several commands share.
+
+Each decorator gathers its flags into one argument, so a command's signature shows only its own.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+Command = Callable[..., Any]
+
+
+class Numbers(click.ParamType):
+    """One number, or several with commas between."""
+
+    def __init__(self, kind: type[int] | type[float]) -> None:
+        self.kind, self.name = kind, "N[,N...]"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not isinstance(value, str):
+            return value
+        try:
+            numbers = tuple(map(self.kind, value.split(",")))
+        except ValueError:
+            kind = "whole numbers" if self.kind is int else "numbers"
+            self.fail(f"{value!r} is not a list of {kind} such as 64,128,128.", param, ctx)
+        return numbers[0] if len(numbers) == 1 else numbers
+
+
+INTS, FLOATS = Numbers(int), Numbers(float)
+
+
+def gathered(name: str, build: Command, *options: click.Option) -> Callable[[Command], Command]:
+    """A decorator that adds `options`, and passes `build(**those given)` as the argument `name`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> Any:
+            values = {option.name: arguments.pop(str(option.name)) for option in options}
+            given = {str(key): value for key, value in values.items() if value is not None and value != ()}
+            return command(**arguments, **{name: build(**given)})
+
+        earlier = getattr(command, "__click_params__", [])
+        wrapper.__click_params__ = [*earlier, *reversed(options)]  # type: ignore[attr-defined]
+        return wrapper
+
+    return decorate
+
+
+def channel_value(text: str) -> int | str:
+    """A channel's index or name."""
+    return int(text) if text.isdecimal() else text
+
+
+def _roi(text: str) -> tuple[slice, ...]:
+    spans = [part.split(":") for part in text.split(",")]
+    try:
+        return tuple(slice(int(a) if a else None, int(b) if b else None) for a, b in spans)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a region such as 0:64,100:300,:") from None
+
+
+def _storage(**given: Any) -> Any:
+    from volproc.storage.options import Storage
+
+    return Storage(**given)
+
+
+SELECTION = (
+    click.Option(["--level"], type=int, help="Level of a multiscale input.  [default: 0]"),
+    click.Option(["--channel"], type=channel_value, metavar="INDEX|NAME", help="Take one channel."),
+    click.Option(["--time"], type=int, help="Take one time point."),
+    click.Option(["--roi"], type=_roi, metavar="A:B,...", help="Take a region, in voxels."),
+    click.Option(["--axes"], help="The input's axes as stored, such as yxc."),
+    click.Option(["--labels/--no-labels"], default=None, help="Whether the input's values are object ids."),
+    click.Option(["--pattern"], help="Expression that finds a block's place in its file name."),
+)
+CALIBRATION = (
+    click.Option(["--voxel-size"], type=FLOATS, help="The input's voxel size, in place of the file's."),
+    click.Option(["--translation"], type=FLOATS, help="The centre of the input's voxel 0."),
+    click.Option(["--unit"], help="The unit of the voxel size, such as um."),
+)
+
+# `opening`: keyword arguments for vp.open.
+source_options = gathered("opening", dict, *SELECTION, *CALIBRATION)
+
+# `storage`: a vp.Storage.
+storage_options = gathered(
+    "storage",
+    _storage,
+    click.Option(["--format"], type=click.Choice(["ome-zarr-0.5", "ome-zarr-0.4", "zarr", "n5"])),
+    click.Option(["--chunks"], type=INTS, help="The output's chunks, in voxels."),
+    click.Option(["--shards"], type=INTS, help="The output's shards, in voxels."),
+    click.Option(["--codec"], type=click.Choice(["blosc", "zstd", "gzip", "none"])),
+)

@@ -1,0 +1,1 @@
+"""Lazy results, the stages that make them, and their recipes."""

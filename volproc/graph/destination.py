@@ -1,0 +1,181 @@
+"""Where an operation's output and its record live."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from volproc.errors import InputError
+from volproc.graph.record import Record
+from volproc.storage.files import file_digest, read_json, write_json
+from volproc.storage.output import Output
+
+LEVELS = "levels.volproc"  # the work folder of levels added in place, inside their image's
+
+
+class Destination(ABC):
+    """The place that one operation owns."""
+
+    path: str
+    workdir: str | None = None  # set by the run
+
+    @property
+    def container(self) -> str:
+        """The outermost store that holds the output."""
+        return self.path
+
+    @property
+    def paths(self) -> Sequence[str]:
+        """What the operation may overwrite."""
+        return [self.path]
+
+    @property
+    def layout(self) -> dict[str, str]:
+        """Settings that cannot change without replacing the whole output."""
+        return {}
+
+    def work_folder(self) -> Path:
+        inner = self.path.removeprefix(self.container).strip("/")
+        if self.workdir is not None:
+            # Outputs of the same name in different places may share a workdir.
+            place = hashlib.sha256(self.container.encode()).hexdigest()[:8]
+            return Path(self.workdir, f"{Path(self.container).name}-{place}.volproc", inner)
+        if "://" in self.container:
+            raise InputError(f"{self.path} is remote, so give workdir=: a folder that all workers can reach")
+        return Path(f"{self.container}.volproc", inner)
+
+    @abstractmethod
+    def read_record(self) -> Record | None: ...
+
+    @abstractmethod
+    def write_record(self, record: Record) -> None: ...
+
+    @abstractmethod
+    def occupied(self) -> bool:
+        """Whether something is there, ours or not."""
+
+    @abstractmethod
+    def check(self, inputs: Sequence[str]) -> None:
+        """Raise if writing here would harm one of `inputs`, or what must never be replaced."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Delete the output and its record."""
+
+
+class VolumeDestination(Destination):
+    """An array store. Its attributes hold the record."""
+
+    def __init__(self, output: Output) -> None:
+        self.output, self.path = output, output.path
+
+    @property
+    def container(self) -> str:
+        return self.output.container
+
+    @property
+    def layout(self) -> dict[str, str]:
+        return {"format": self.output.format}
+
+    def read_record(self) -> Record | None:
+        stored = self.output.read_record()
+        return None if stored is None else Record.from_json(stored, self.path)
+
+    def write_record(self, record: Record) -> None:
+        self.output.write_record(record.to_json())
+
+    def occupied(self) -> bool:
+        return self.output.exists()
+
+    def check(self, inputs: Sequence[str]) -> None:
+        self.output.check(inputs)
+
+    def remove(self) -> None:
+        self.output.delete()
+
+
+class FileDestination(Destination):
+    """One local file, written whole at the end. It has no attributes, so the work folder holds the record."""
+
+    def __init__(self, out: str | os.PathLike[str]) -> None:
+        if not isinstance(out, str | os.PathLike) or "://" in os.fspath(out):
+            raise InputError(f"the output must be the path of a local file, not {out!r}")
+        self.path = os.path.abspath(os.path.expanduser(out))
+
+    def read_record(self) -> Record | None:
+        stored = read_json(self.work_folder() / "record.json")
+        if stored is None:
+            return None
+        record = Record.from_json(stored, self.path)
+        # A finished file that was deleted or edited is no longer the one on record.
+        if record.complete and not (self.occupied() and file_digest(self.path) == stored.get("digest")):
+            return None
+        return record
+
+    def write_record(self, record: Record) -> None:
+        digest = file_digest(self.path) if record.complete else None
+        if not record.complete:
+            Path(self.path).unlink(missing_ok=True)  # with no record of its own, it would pass for current
+        Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+        write_json(self.work_folder() / "record.json", record.to_json() | {"digest": digest})
+
+    def occupied(self) -> bool:
+        return os.path.lexists(self.path)
+
+    def check(self, inputs: Sequence[str]) -> None:
+        if os.path.isdir(self.path):
+            raise InputError(f"{self.path} is a folder; name a file as the output")
+        if os.path.realpath(self.path) in map(os.path.realpath, inputs):
+            raise InputError(f"{self.path} is an input of this run; choose another output")
+
+    def remove(self) -> None:
+        (self.work_folder() / "record.json").unlink(missing_ok=True)
+        Path(self.path).unlink(missing_ok=True)
+
+
+class JointDestination(Destination):
+    """The outputs of one stage. They share a record, and the first one's work folder."""
+
+    def __init__(self, outputs: Sequence[Output]) -> None:
+        self._parts = [VolumeDestination(output) for output in outputs]
+        self.path = outputs[0].path
+
+    @property
+    def container(self) -> str:
+        return self._parts[0].container
+
+    @property
+    def paths(self) -> Sequence[str]:
+        return [part.path for part in self._parts]
+
+    @property
+    def layout(self) -> dict[str, str]:
+        return {"format": ", ".join(part.output.format for part in self._parts)}
+
+    def read_record(self) -> Record | None:
+        records = [part.read_record() for part in self._parts]
+        found = [record for record in records if record is not None]
+        if not found or any(r is None and p.occupied() for r, p in zip(records, self._parts, strict=True)):
+            return None
+        if len(found) < len(records) or any(r.identity() != found[0].identity() for r in found):
+            return replace(found[0], complete=False, tokens={})
+        return replace(found[0], complete=all(record.complete for record in found))
+
+    def write_record(self, record: Record) -> None:
+        for part in self._parts:
+            part.write_record(record)
+
+    def occupied(self) -> bool:
+        return any(part.occupied() for part in self._parts)
+
+    def check(self, inputs: Sequence[str]) -> None:
+        for part in self._parts:
+            part.check(inputs)
+
+    def remove(self) -> None:
+        for part in self._parts:
+            part.remove()

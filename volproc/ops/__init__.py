@@ -1,0 +1,1 @@
+"""Operations: stages built from algorithms and storage."""
