@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import services
+from tests import networks, services
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("VOLPROC_DB", None)
@@ -21,9 +21,20 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    installed = networks.installed()
+
+    def wanted(item):
+        versions = {mark.kwargs.get("version") for mark in item.iter_markers("cellpose")}
+        suits = installed is None or versions <= {None, installed}
+        return suits and (config.getoption("--all") or not item.get_closest_marker("slow"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cellpose") and networks.installed() is None:
+        pytest.skip("Cellpose is not installed")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -43,6 +54,12 @@ def data():
     if not path.is_dir():
         pytest.skip("no public test data: set VOLPROC_TEST_DATA")
     return path
+
+
+@pytest.fixture(scope="session")
+def cellpose_weights():
+    """Cellpose 3 weights for generated cells 18 voxels wide. Mark the test slow and cellpose(version=3)."""
+    return networks.trained()
 
 
 @pytest.fixture(scope="session")
