@@ -14,7 +14,7 @@ from volproc.errors import VolprocError
 from volproc.ledger.records import BlockRecord, decode
 
 FORMAT = 1
-OPEN, DONE, FAILED = 0, 1, 2  # a block's state; an open one was begun, and may be tried again
+OPEN, DONE, FAILED = 0, 1, 2  # how a block's last attempt ended; an open one has not
 
 
 class LedgerUnavailable(VolprocError):
@@ -35,6 +35,12 @@ class Row:
     seconds: float = 0.0
     memory: int = 0  # the worker's peak so far, in bytes
     error: str = ""
+
+    def plain(self) -> dict[str, Any]:
+        """The fields, with no numpy numbers among them."""
+        return {
+            key: value.item() if isinstance(value, np.generic) else value for key, value in vars(self).items()
+        }
 
 
 class Ledger(ABC):
@@ -66,8 +72,8 @@ class Ledger(ABC):
     def count(self, stage: str, state: int, among: Sequence[int] | None = None) -> int: ...
 
     @abstractmethod
-    def recent(self, stage: str, since: float) -> tuple[int, float, float]:
-        """Of the blocks finished after `since`: their number, and the first and last time."""
+    def recent(self, stage: str, since: float) -> int:
+        """The number of blocks finished after the time `since`."""
 
     @abstractmethod
     def encoded(self, stage: str, block: int | None = None) -> Iterator[tuple[int, bytes]]:
@@ -86,6 +92,10 @@ class Ledger(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def be_patient(self) -> None:
+        """From now on, wait for a server that stops answering."""
+        return None
 
     def records(self, stage: str) -> Iterator[tuple[int, BlockRecord]]:
         return ((block, decode(data)) for block, data in self.encoded(stage))

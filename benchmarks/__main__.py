@@ -1,0 +1,14 @@
+"""Run the benchmarks that are named, or all of them: python -m benchmarks [NAME...]."""
+
+import importlib
+import sys
+import tempfile
+from pathlib import Path
+
+NAMES = ["threshold", "cellpose3d", "pyramid", "resample", "stitch", "fixed_cost", "scale", "agglomerate"]
+
+if unknown := set(sys.argv[1:]) - set(NAMES):
+    sys.exit(f"no benchmark is called {unknown.pop()}; choose among {', '.join(NAMES)}")
+for name in sys.argv[1:] or NAMES:
+    with tempfile.TemporaryDirectory(prefix=f"volproc-{name}-") as scratch:
+        importlib.import_module(f"benchmarks.{name}").main(Path(scratch))
