@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,11 +33,22 @@ class Histogram:
         """Exact for 8 and 16-bit integers, and for any data of at most `BINS` distinct values."""
         if data.dtype.kind in "biu" and data.dtype.itemsize <= 2:
             low = int(data.min(initial=0))
-            counts = np.bincount(data.ravel().astype(np.intp) - low)
+            counts = np.bincount(np.subtract(data, low, dtype=np.intp).ravel())
             values = np.flatnonzero(counts)
             return cls(_keys(values + low), counts[values], limit=2**16)
         values, counts = np.unique(data[np.isfinite(data)], return_counts=True)
         return cls(_keys(values), counts)._narrowed(0)
+
+    @classmethod
+    def unpacked(cls, packed: NDArray[np.uint8]) -> Histogram:
+        steps, counts = np.frombuffer(zlib.decompress(packed.tobytes()), "<u8").reshape(2, -1)
+        return cls(np.cumsum(steps[1:]), counts[1:].astype(np.int64), int(steps[0]), int(counts[0]))
+
+    def packed(self) -> NDArray[np.uint8]:
+        """A few bytes for each bin: the shift and the steps between keys, then the limit and the counts."""
+        numbers = ([self.shift], np.diff(self.keys, prepend=np.uint64(0)), [self.limit], self.counts)
+        joined = np.concatenate([np.asarray(part, "<u8") for part in numbers])
+        return np.frombuffer(zlib.compress(joined.tobytes(), 1), np.uint8)
 
     def __add__(self, other: Histogram) -> Histogram:
         shift = max(self.shift, other.shift)
@@ -58,7 +70,7 @@ class Histogram:
         """The value above which Otsu's method sees foreground; the largest, if there are not two."""
         values = self._values()
         if len(values) < 2:
-            return float(values.max(initial=-np.inf)) if len(values) else 0.0
+            return float(values[0]) if len(values) else 0.0
         below, mass = np.cumsum(self.counts, dtype=float), np.cumsum(self.counts * (values - values[0]))
         above = below[-1] - below[:-1]
         gap = mass[:-1] / below[:-1] - (mass[-1] - mass[:-1]) / above

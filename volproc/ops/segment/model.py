@@ -17,6 +17,8 @@ from volproc.algorithms.labels import renumber
 from volproc.errors import InputError
 from volproc.graph import checks
 
+_RIM = 4
+
 
 @dataclass(frozen=True)
 class Statistics:
@@ -31,7 +33,14 @@ class Setting:
     """What is the same for all blocks. There is one voxel size for each spatial axis."""
 
     voxel_size: tuple[float, ...]
+    halo: tuple[int, ...]
     statistics: Statistics = field(default_factory=Statistics)
+
+    def threshold(self, given: float | None) -> float:
+        """The user's threshold, or else the automatic one."""
+        threshold = self.statistics.threshold if given is None else given
+        assert threshold is not None
+        return threshold
 
 
 @dataclass(frozen=True)
@@ -41,15 +50,28 @@ class Patch:
     data: NDArray[Any]  # (z,) y, x, with a leading c only if there are several channels
     crop: tuple[slice, ...]  # where it lies in the volume
     inside: NDArray[np.bool_] | None = None  # the mask, if there is one; the caller clears labels outside it
+    core: tuple[slice, ...] | None = None  # the block without its halo; None if there is no halo
+
+    def around(self, margin: Sequence[int]) -> tuple[slice, ...]:
+        """The core and `margin` voxels around it, as far as the patch goes."""
+        whole = tuple(slice(0, part.stop - part.start) for part in self.crop)
+        spans = zip(self.core or whole, margin, whole, strict=True)
+        return tuple(slice(max(own.start - n, 0), min(own.stop + n, end.stop)) for own, n, end in spans)
 
     @property
     def channels(self) -> int:
         return len(self.data) if self.data.ndim > len(self.crop) else 1
 
+    def embed(self, labels: NDArray[Any], zone: tuple[slice, ...]) -> NDArray[Any]:
+        """The labels of the part `zone`, with background in the rest of the patch."""
+        widths = [(at.start, to.stop - to.start - at.stop) for at, to in zip(zone, self.crop, strict=True)]
+        return np.pad(labels, widths) if np.any(widths) else labels
+
     def histograms(self) -> list[Histogram]:
-        """Of each channel, inside the mask."""
-        channels = self.data.reshape(self.channels, *self.data.shape[-len(self.crop) :])
-        return [Histogram.of(each if self.inside is None else each[self.inside]) for each in channels]
+        """Of each channel, in the core and inside the mask."""
+        core = self.around((0,) * len(self.crop))
+        channels = self.data.reshape(self.channels, *self.data.shape[-len(self.crop) :])[(..., *core)]
+        return [Histogram.of(each if self.inside is None else each[self.inside[core]]) for each in channels]
 
 
 Predict = Callable[[Patch], NDArray[Any]]
@@ -59,7 +81,9 @@ class Model(ABC):
     """Base of the built-in models. They are pickled for the workers, so they hold only settings."""
 
     merge = "best"  # the default of `segment`
+    min_size = 0  # its own least size of an object, which applies after merging
     needs = "cpu"  # the class of worker that runs it
+    prefers_gpu = False  # whether it takes the run's GPU workers, if there are any
     percentiles: tuple[float, ...] = ()  # those that it wants of each channel of the whole volume
     wants_threshold = False  # whether it wants an automatic threshold
 
@@ -74,6 +98,18 @@ class Model(ABC):
     @abstractmethod
     def load(self, setting: Setting) -> Iterator[Predict]:
         """Runs once in each worker: load, yield what turns a patch into integer labels, then clean up."""
+
+    def rim(self, setting: Setting) -> tuple[int, ...]:
+        """How far beyond a face the labels of two neighbours are compared.
+
+        On a single voxel, the tips of two touching cells can pass for one object; and the outer half of a
+        halo lacks context.
+        """
+        return tuple(min(math.ceil(n / 2), _RIM) for n in setting.halo)
+
+    def exact(self, setting: Setting) -> bool:
+        """Whether each label within the rim is sure to be a piece of one object of the whole volume."""
+        return False
 
     def check(self, shape: tuple[int, ...], channels: int | None, owner: object) -> None:
         """Raise `InputError` if it cannot segment `owner`, which has this spatial shape.
@@ -120,10 +156,18 @@ class Model(ABC):
         self.check(shape, patch.channels, "the array")
         self.preflight()
         statistics = self.statistics(patch.histograms()) if self.wants_statistics else Statistics()
-        with contextmanager(self.load)(Setting(sizes, statistics)) as predict:
-            return renumber(predict(patch))[0]
+        with contextmanager(self.load)(Setting(sizes, self.halo(sizes), statistics)) as predict:
+            return renumber(predict(patch), self.min_size)[0]
 
 
 def diameter_halo(diameter: float, voxel_size: tuple[float, ...]) -> tuple[int, ...]:
     """`diameter` voxels along x, and the same distance along each other axis."""
     return tuple(max(1, math.ceil(diameter * voxel_size[-1] / size - 1e-6)) for size in voxel_size)
+
+
+def require_one_channel(model: Model, channels: int | None, owner: object) -> None:
+    if channels is not None and channels > 1:
+        raise InputError(
+            f"{type(model).__name__} takes one channel, but {owner} has {channels}: "
+            "pick one with channel=, or combine them in preprocess="
+        )
