@@ -63,6 +63,20 @@ def cellpose_weights():
 
 
 @pytest.fixture(scope="session")
+def random_weights(tmp_path_factory):
+    """Weights that the installed Cellpose loads, and that find nothing of use."""
+    networks.untrained().save_model(path := tmp_path_factory.mktemp("cellpose") / "random")
+    return path
+
+
+@pytest.fixture
+def uphill_weights(random_weights, monkeypatch):
+    """Weights with which Cellpose finds separate bright balls about 30 voxels wide, in this process only."""
+    monkeypatch.setattr(networks.network_class(), "forward", networks.uphill)
+    return random_weights
+
+
+@pytest.fixture(scope="session")
 def mongod(tmp_path_factory):
     with services.Mongod(tmp_path_factory.mktemp("mongod")) as server:
         yield server

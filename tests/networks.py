@@ -32,18 +32,35 @@ def trained():
     return path
 
 
-def untrained(seed=0):
-    """A network of the installed version with random weights. Version 4's is tiny, after `shrink`."""
+def network_class():
+    if installed() == 4:
+        from cellpose.vit import CPSAM
+
+        shrink()
+        return CPSAM
+    from cellpose.resnet_torch import CPnet
+
+    return CPnet
+
+
+def untrained(seed=0, diameter=30.0):
+    """A network of the installed version with random weights."""
     import torch
 
     torch.manual_seed(seed)
     if installed() == 4:
-        from cellpose.vit import CPSAM
+        return network_class()()
+    return network_class()([2, 32, 64, 128, 256], 3, sz=3, diam_mean=diameter)
 
-        return CPSAM()
-    from cellpose.resnet_torch import CPnet
 
-    return CPnet([2, 32, 64, 128, 256], 3, sz=3, mkldnn=False, max_pool=True, diam_mean=DIAMETER)
+def balls(shape, centres, radius=14, squash=1):
+    """Labels of separate balls, `squash` times thinner along the first axis."""
+    labels = np.zeros(shape, np.uint16)
+    at = np.moveaxis(np.indices(shape), 0, -1)
+    for label, centre in enumerate(centres, 1):
+        offset = (at - centre) * (squash, *[1] * (len(shape) - 1))
+        labels[(offset**2).sum(axis=-1) <= radius**2] = label
+    return labels
 
 
 def shrink():
@@ -91,7 +108,7 @@ def _train(path):
     import torch
     from cellpose import train
 
-    rng, planes, net = np.random.default_rng(0), _examples(), untrained()
+    rng, planes, net = np.random.default_rng(0), _examples(), untrained(diameter=DIAMETER)
     optimiser = torch.optim.AdamW(net.parameters(), 3e-3, weight_decay=1e-5)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda i: min(1, (i + 1) / 10) * (1 - i / STEPS))
     for _ in range(STEPS):
