@@ -68,7 +68,7 @@ class GatherStatistics(_Reading):
         yield count
 
     def histograms(self) -> list[Histogram]:
-        """Of the whole volume; none if the mask covers nothing."""
+        """Of the whole volume."""
         total: list[Histogram] = []
         for _, record in self.records():
             part = [Histogram.unpacked(packed) for packed in record.values()]
@@ -77,7 +77,7 @@ class GatherStatistics(_Reading):
                     f"preprocess gave {len(total)} channels in one block, {len(part)} in another"
                 )
             total = [ours + theirs for ours, theirs in zip(total, part, strict=True)] if total else part
-        return total
+        return total or [Histogram.of(np.empty(0))]  # the mask may cover nothing
 
 
 class Predict(_Reading):
@@ -108,8 +108,8 @@ class Predict(_Reading):
 
     def prepare(self) -> None:
         super().prepare()
-        histograms = self._gathering.histograms() if self._gathering else []
-        statistics = self.segmenter.model.statistics(histograms) if histograms else Statistics()
+        model = self.segmenter.model
+        statistics = model.statistics(self._gathering.histograms()) if self._gathering else Statistics()
         write_json(self.folder / "statistics.json", {"format": FORMAT, **asdict(statistics)})
         output, meta = self._store()
         output.create_level(0, meta)
