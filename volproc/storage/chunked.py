@@ -1,0 +1,100 @@
+"""Reading one Zarr or N5 array."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from volproc.errors import InputError
+from volproc.storage import nodes, places, tensors
+from volproc.storage.meta import Meta
+from volproc.storage.nodes import Node
+from volproc.storage.reader import Reader
+from volproc.storage.source import Index
+from volproc.storage.stated import Grain, parsing
+
+RECORD, LEVELS_RECORD = "volproc", "volproc_levels"
+_LARGEST_CHUNK = 2**33
+
+
+class ChunkedReader(Reader):
+    """The array at `location`, which is level `level` of the image at `path`."""
+
+    def __init__(self, path: str, location: str, kind: str, level: int, meta: Meta, stored: str) -> None:
+        super().__init__(path, meta, stored)
+        self.location, self.kind, self.level = location, kind, level
+
+    def connect(self) -> Any:
+        try:
+            array = tensors.open_array(self.location, self.kind)
+        except ValueError as error:
+            if self.kind == "n5" or not str(error).startswith(("INVALID_ARGUMENT", "FAILED_PRECONDITION")):
+                raise
+            array = _with_zarr_python(self.location, self.kind)
+        self.require_shape(array.shape)
+        if (found := np.dtype(array.dtype.name)) != self.meta.dtype and self.meta.dtype != bool:
+            raise InputError(f"{self.location} changed since it was opened: it now holds {found}")
+        return array
+
+    def fetch(self, handle: Any, index: Index) -> NDArray[Any]:
+        box = handle[index]
+        return box if isinstance(box, np.ndarray) else box.read().result()
+
+    def record(self) -> dict[str, Any] | None:
+        for path in dict.fromkeys((self.location, str(self.path))):
+            node = nodes.read_node(path, self.kind)
+            for key in (LEVELS_RECORD, RECORD) if self.level else (RECORD,):
+                if node is not None and key in node.attributes:
+                    return node.attributes[key]
+        return None
+
+
+def grain_of(node: Node) -> Grain:
+    """The shape, type and chunks that an array's description states."""
+    array = node.array or {}
+    if node.attributes.get("isLabelMultiset"):
+        raise InputError(
+            f"{node.path} holds Paintera label multisets, which volproc cannot read; "
+            "export it from Paintera as plain labels"
+        )
+    with parsing(node.path):
+        shards = None
+        if node.kind == "n5":
+            shape, chunks, dtype = array["dimensions"][::-1], array["blockSize"][::-1], array["dataType"]
+        elif node.kind == "zarr2":
+            shape, chunks, dtype = array["shape"], array["chunks"], array["dtype"]
+        else:
+            shape, dtype = array["shape"], array["data_type"]
+            chunks = array["chunk_grid"]["configuration"]["chunk_shape"]
+            for codec in array["codecs"]:
+                if isinstance(codec, dict) and codec["name"] == "sharding_indexed":
+                    chunks, shards = codec["configuration"]["chunk_shape"], chunks
+        for sizes in (shape, chunks, shards or chunks):
+            if len(sizes) != len(shape) or not all(type(n) is int and n >= (sizes is not shape) for n in sizes):
+                raise ValueError(f"shape {shape} with chunks {chunks}")
+        try:
+            kind = np.dtype(dtype if isinstance(dtype, str) else "unknown")
+        except TypeError:
+            raise InputError(f"{node.path} holds {dtype}; volproc reads bool, integer and float voxels") from None
+    if math.prod(chunks) * kind.itemsize > _LARGEST_CHUNK:
+        raise InputError(f"{node.path} claims chunks of {tuple(chunks)}, too large to decode in memory")
+    return Grain(tuple(shape), kind, tuple(chunks), shards and tuple(shards))
+
+
+def _with_zarr_python(path: str, kind: str) -> Any:
+    """tensorstore lacks Zarr 2 filters, lz4, lzma and `numcodecs.*` codecs, and is strict about the rest."""
+    import zarr
+
+    node = nodes.read_node(path, kind)
+    described = (node and node.array) or {}
+    codecs = [described.get(key) for key in ("filters", "compressor", "codecs")]
+    if "pickle" in str(codecs).lower():
+        raise InputError(f"{path} is stored with pickle, which could run any code; volproc does not read it")
+    options = places.fsspec_options(path) if places.is_remote(path) else None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about codecs outside the specification, which is why we are here
+        return zarr.open_array(path, mode="r", zarr_format=2 if kind == "zarr2" else 3, storage_options=options)

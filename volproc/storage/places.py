@@ -1,0 +1,186 @@
+"""Files and folders, on a disk or behind a URL."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import unquote, urlsplit
+
+from volproc.errors import InputError
+from volproc.storage import tensors
+from volproc.storage.files import write_bytes
+
+LARGEST_METADATA = 64 * 2**20
+_DRAFT = re.compile(r"\..+\.[0-9a-f]{8}")  # what a kill leaves of `files.replacing`
+
+
+class Forbidden(InputError):
+    """A server refused a request. Buckets that cannot be listed answer so for a missing key, too."""
+
+
+def absolute(source: str | os.PathLike[str]) -> str:
+    """An absolute path or a URL, with no slash at its end."""
+    text = os.fsdecode(source)
+    if not text or "\0" in text:
+        raise InputError(f"{text!r} is not a path")
+    # pathlib folds the two slashes of a URL into one.
+    text = re.sub(r"^(s3|gs|https?):/(?!/)", r"\1://", text)
+    if not is_remote(text):
+        return os.path.abspath(os.path.expanduser(text))
+    try:
+        url = urlsplit(text)
+    except ValueError as error:
+        raise InputError(f"not a valid URL: {error}") from None
+    if url.scheme == "file":
+        return os.path.abspath(unquote(url.path))
+    if "@" in url.netloc or (url.query and url.scheme.startswith("http")):
+        raise InputError(
+            f"the URL of {url.hostname}{url.path} holds a password or a query, which would end up in logs "
+            "and recipes; use s3:// or gs:// with your usual credentials"
+        )
+    if url.scheme not in ("s3", "gs", "http", "https") or not url.netloc:
+        raise InputError(f"cannot reach {text}: a URL starts with s3://, gs:// or https://, then a name")
+    return f"{url.scheme}://{text.partition('://')[2]}".rstrip("/")
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def ancestors(path: str) -> list[str]:
+    """The folders that hold `path`, innermost first, down to a URL's host and without the disk's root."""
+    found = []
+    while (path := path.rpartition("/")[0]) and not path.endswith(":/"):
+        found.append(path)
+    return found
+
+
+def holds(outer: str, inner: str) -> bool:
+    """Whether `inner` is `outer` or lies in it, by name or once links are followed."""
+    pairs = [(outer, inner)]
+    if not is_remote(outer) and not is_remote(inner):
+        pairs.append((os.path.realpath(outer), os.path.realpath(inner)))
+    return any(f"{b}/".startswith(f"{a.rstrip('/')}/") for a, b in pairs)
+
+
+def read(folder: str, key: str) -> bytes | None:
+    """A file of metadata, or None if there is none."""
+    if is_remote(folder):
+        with _remote("read", folder) as store:
+            found = store.read(key).result()
+        data = found.value if found.state == "value" else None
+    else:
+        try:
+            with open(f"{folder}/{key}", "rb") as file:
+                data = file.read(min(os.fstat(file.fileno()).st_size, LARGEST_METADATA) + 1)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+        except OSError as error:
+            raise InputError(f"cannot read {folder}/{key}: {error.strerror}") from None
+    if data is not None and len(data) > LARGEST_METADATA:
+        raise InputError(f"{folder}/{key} is over {LARGEST_METADATA // 2**20} MB, too large for metadata")
+    return data
+
+
+def write(folder: str, key: str, data: bytes) -> None:
+    """Replace a file, atomically and durably."""
+    if is_remote(folder):
+        with _remote("write", folder) as store:
+            store.write(key, data).result()
+    else:
+        os.makedirs(folder, exist_ok=True)
+        write_bytes(Path(folder, key), data)
+
+
+def remove(folder: str, key: str) -> None:
+    if is_remote(folder):
+        with _remote("write", folder) as store:
+            store.write(key, None).result()
+    else:
+        Path(folder, key).unlink(missing_ok=True)
+
+
+def entries(folder: str) -> list[str]:
+    """The names in a folder. In a bucket this lists every key below it; a web server gives none."""
+    if folder.startswith(("s3://", "gs://")):
+        with _remote("list", folder) as store:
+            return sorted({key.decode().partition("/")[0] for key in store.list().result()} - {""})
+    if is_remote(folder) or not os.path.isdir(folder):
+        return []
+    try:
+        return sorted(entry for entry in os.listdir(folder) if not _DRAFT.fullmatch(entry))
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}") from None
+
+
+def clear(folder: str, first: Collection[str], keep: Collection[str] = ()) -> None:
+    """Delete a folder, or all in it but `keep`. At any depth, files named in `first` go before the rest."""
+    if is_remote(folder):
+        with _remote("delete", folder) as store:
+            keys = [key for key in map(bytes.decode, store.list().result()) if key not in keep]
+            for group in ([k for k in keys if name(k) in first], [k for k in keys if name(k) not in first]):
+                for start in range(0, len(group), 1000):
+                    for deleted in [store.write(key, None) for key in group[start : start + 1000]]:
+                        deleted.result()
+        return
+    if not os.path.isdir(folder):
+        return
+    for inner, _, files in os.walk(folder):
+        for file in files:
+            if file in first and (inner != folder or file not in keep):
+                os.unlink(f"{inner}/{file}")
+    for entry in list(os.scandir(folder)):
+        if entry.name not in keep:
+            (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+    if not keep and not os.path.islink(folder):
+        os.rmdir(folder)
+
+
+def fsspec_options(url: str) -> dict[str, Any]:
+    """For what tensorstore cannot read from a URL: TIFF, HDF5, and Zarr with rare codecs."""
+    scheme = url.partition("://")[0]
+    package = {"s3": "s3fs", "gs": "gcsfs"}.get(scheme, "aiohttp")
+    if importlib.util.find_spec(package) is None:
+        raise InputError(f"reading {url} needs one more package: pip install {package}")
+    if scheme != "s3":
+        return {}
+    import botocore.session
+
+    anonymous = tensors.s3_anonymous() or botocore.session.get_session().get_credentials() is None
+    return {"anon": anonymous, "endpoint_url": tensors.s3_endpoint()}
+
+
+def open_file(path: str) -> IO[bytes]:
+    """A file to read at any offset."""
+    if not is_remote(path):
+        return open(path, "rb")
+    options = fsspec_options(path)
+    import fsspec
+
+    system, inner = fsspec.url_to_fs(path, **options)
+    return system.open(inner, "rb", block_size=2**18, cache_type="blockcache")
+
+
+def natural_key(text: str) -> list[Any]:
+    """Sorts `z2` before `z10`."""
+    return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"(\d+)", text))]
+
+
+@contextmanager
+def _remote(action: str, folder: str) -> Iterator[Any]:
+    try:
+        yield tensors.open_store(folder)
+    except ValueError as error:
+        if str(error).startswith(("PERMISSION_DENIED", "UNAUTHENTICATED")):
+            raise Forbidden(f"cannot {action} {folder}: access denied. Check the URL and your credentials") from None
+        raise tensors.explained(error, action, folder) from None

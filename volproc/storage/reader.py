@@ -1,0 +1,120 @@
+"""What all readers share: opening on first use, the order tczyx, errors, and a digest of the content."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import os
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from volproc.errors import InputError, VolprocError
+from volproc.storage.meta import Meta
+from volproc.storage.source import Index, Source
+from volproc.storage.tensors import explained
+
+HASHED_WHOLE = 64 * 2**20
+_SAMPLES = 24
+
+
+class Reader(Source):
+    """A source whose axes are stored in the order `stored`. Handles are not pickled."""
+
+    afresh: Callable[[], Reader] | None = None  # opens the same level again, metadata and all
+
+    def __init__(self, path: str | None, meta: Meta, stored: str) -> None:
+        self.path, self.meta, self.stored = path, meta, stored
+        self.location = path or "the array"  # what errors name
+        self._handle: Any = None
+        self._lock = threading.Lock()
+
+    @abstractmethod
+    def connect(self) -> Any:
+        """Open whatever `fetch` reads from."""
+
+    def fetch(self, handle: Any, index: Index) -> NDArray[Any]:
+        """A new array for a box in stored order."""
+        return np.asarray(handle[index])
+
+    def handle(self) -> Any:
+        with self._lock:
+            if self._handle is None:
+                self._handle = self.connect()
+            return self._handle
+
+    def read(self, index: Index) -> NDArray[Any]:
+        shape = [part.stop - part.start for part in index]
+        size = math.prod(shape) * self.meta.dtype.itemsize
+        if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            raise InputError(f"{size / 1e9:,.0f} GB of {self.location} do not fit in memory; read a part of it")
+        wanted = dict(zip(self.meta.axes, index, strict=True))
+        try:
+            data = self.fetch(self.handle(), tuple(wanted.get(axis, slice(0, 1)) for axis in self.stored))
+        except (VolprocError, MemoryError):
+            raise
+        except Exception as error:  # each decoder has errors of its own
+            failure = explained(error, "read", self.location)
+            if isinstance(failure, OSError):
+                failure = InputError(f"cannot read {failure.filename}: {failure.strerror}")
+            raise failure from error
+        order = sorted(range(data.ndim), key=lambda i: self.meta.axes.find(self.stored[i]))
+        return np.ascontiguousarray(data.transpose(order), self.meta.dtype).reshape(shape)
+
+    def identity(self) -> str:
+        now = self.afresh() if self.afresh else self
+        meta = now.meta
+        facts = (meta.shape, meta.dtype.name, meta.axes, meta.voxel_size, meta.translation, meta.unit)
+        digest = hashlib.sha256(repr(facts).encode())
+        whole = now.in_memory() or math.prod(meta.shape) * meta.dtype.itemsize <= HASHED_WHOLE
+        for index in _slabs(meta) if whole else _samples(meta):
+            digest.update(now.read(index).data)
+        return digest.hexdigest()[:32]
+
+    def in_memory(self) -> bool:
+        return False
+
+    def require_shape(self, found: tuple[int, ...]) -> None:
+        """For `connect`: the file may have been replaced since its metadata was read."""
+        lengths = dict(zip(self.meta.axes, self.meta.shape, strict=True))
+        if tuple(found) != tuple(lengths.get(axis, 1) for axis in self.stored):
+            raise InputError(f"{self.location} changed since it was opened: its shape is now {tuple(found)}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_handle": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+
+def _slabs(meta: Meta) -> Iterator[Index]:
+    """The whole volume in C order, in pieces of bounded size."""
+    steps, room = [], HASHED_WHOLE // meta.dtype.itemsize
+    for n in reversed(meta.shape):
+        steps.insert(0, max(min(n, room), 1))
+        room //= n
+    spans = [[slice(a, min(a + s, n)) for a in range(0, n, s)] for n, s in zip(meta.shape, steps, strict=True)]
+    return itertools.product(*spans)
+
+
+def _samples(meta: Meta) -> Iterator[Index]:
+    """Windows spread over the volume, each within one chunk; fewer where chunks are slow to decode."""
+    space = len(meta.spatial_axes)
+    chunks = (1,) * (len(meta.shape) - space) + (meta.chunks or (8, 256, 256)[-space:])
+    count = min(max(4 * HASHED_WHOLE // (math.prod(chunks) * meta.dtype.itemsize), 3), _SAMPLES)
+    # Multiples of irrational numbers spread evenly along every axis, with no generator that could change.
+    strides = [math.sqrt(prime) for prime in (2, 3, 5, 7, 11)]
+    points = [[0.0] * 5, [1.0] * 5, *([(0.5 + i * s) % 1 for s in strides] for i in range(count - 2))]
+    for point in points:
+        index = []
+        for fraction, n, chunk in zip(point, meta.shape, chunks, strict=False):
+            at = min(int(fraction * n), n - 1)
+            first = at // chunk * chunk
+            begin = max(first, at - 128)
+            index.append(slice(begin, min(begin + 256, first + chunk, n)))
+        yield tuple(index)
