@@ -250,7 +250,8 @@ def open(
     elif isinstance(source, Result):
         raise InputError(f"{source} is a {type(source).__name__.lower()}, but a volume is needed here")
     else:
-        volume = Volume(Stored(open_levels(source, axes=axes, pattern=pattern)))
+        sized = voxel_size is not None
+        volume = Volume(Stored(open_levels(source, axes=axes, pattern=pattern, recalibrated=sized)))
     if checks.whole("level", level):
         levels = volume.levels()
         if level >= len(levels):

@@ -41,7 +41,9 @@ def to_funlib(source: Source) -> Any:
     )
     empty = np.empty((0,) * len(meta.shape), meta.dtype)
     read = partial(_read, source)
-    data = dask.array.map_blocks(read, chunks=chunks, dtype=meta.dtype, meta=empty, name=f"read-{uuid.uuid4()}")
+    data = dask.array.map_blocks(
+        read, chunks=chunks, dtype=meta.dtype, meta=empty, name=f"read-{uuid.uuid4()}"
+    )
     return Array(data, offset=offset, voxel_size=whole_size, **placement)
 
 

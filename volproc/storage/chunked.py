@@ -35,9 +35,7 @@ class ChunkedReader(Reader):
             if self.kind == "n5" or not str(error).startswith(("INVALID_ARGUMENT", "FAILED_PRECONDITION")):
                 raise
             array = _with_zarr_python(self.location, self.kind)
-        self.require_shape(array.shape)
-        if (found := np.dtype(array.dtype.name)) != self.meta.dtype and self.meta.dtype != bool:
-            raise InputError(f"{self.location} changed since it was opened: it now holds {found}")
+        self.require_shape(array.shape, array.dtype)
         return array
 
     def fetch(self, handle: Any, index: Index) -> NDArray[Any]:
@@ -47,10 +45,16 @@ class ChunkedReader(Reader):
     def record(self) -> dict[str, Any] | None:
         for path in dict.fromkeys((self.location, str(self.path))):
             node = nodes.read_node(path, self.kind)
-            for key in (LEVELS_RECORD, RECORD) if self.level else (RECORD,):
-                if node is not None and key in node.attributes:
-                    return node.attributes[key]
+            added = self.location.removeprefix(f"{path}/") in added_names(node)
+            if node is not None and (key := LEVELS_RECORD if added else RECORD) in node.attributes:
+                return node.attributes[key]
         return None
+
+
+def added_names(group: Node | None) -> list[str]:
+    """The levels that volproc added to an image in place, finished or not."""
+    record = group.attributes.get(LEVELS_RECORD) if group else None
+    return list(record.get("levels", ())) if isinstance(record, dict) else []
 
 
 def grain_of(node: Node) -> Grain:
@@ -74,12 +78,16 @@ def grain_of(node: Node) -> Grain:
                 if isinstance(codec, dict) and codec["name"] == "sharding_indexed":
                     chunks, shards = codec["configuration"]["chunk_shape"], chunks
         for sizes in (shape, chunks, shards or chunks):
-            if len(sizes) != len(shape) or not all(type(n) is int and n >= (sizes is not shape) for n in sizes):
+            if len(sizes) != len(shape) or not all(
+                type(n) is int and n >= (sizes is not shape) for n in sizes
+            ):
                 raise ValueError(f"shape {shape} with chunks {chunks}")
         try:
             kind = np.dtype(dtype if isinstance(dtype, str) else "unknown")
         except TypeError:
-            raise InputError(f"{node.path} holds {dtype}; volproc reads bool, integer and float voxels") from None
+            raise InputError(
+                f"{node.path} holds {dtype}; volproc reads bool, integer and float voxels"
+            ) from None
     if math.prod(chunks) * kind.itemsize > _LARGEST_CHUNK:
         raise InputError(f"{node.path} claims chunks of {tuple(chunks)}, too large to decode in memory")
     return Grain(tuple(shape), kind, tuple(chunks), shards and tuple(shards))
@@ -97,4 +105,6 @@ def _with_zarr_python(path: str, kind: str) -> Any:
     options = places.fsspec_options(path) if places.is_remote(path) else None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about codecs outside the specification, which is why we are here
-        return zarr.open_array(path, mode="r", zarr_format=2 if kind == "zarr2" else 3, storage_options=options)
+        return zarr.open_array(
+            path, mode="r", zarr_format=2 if kind == "zarr2" else 3, storage_options=options
+        )

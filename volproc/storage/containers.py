@@ -97,7 +97,9 @@ def require_harmless(path: str, inputs: Sequence[str]) -> None:
         for folder in places.ancestors(place):
             _require_no_array(path, folder)
     if not places.is_remote(path) and os.path.lexists(path) and not os.path.isdir(path):
-        raise InputError(f"{path} is a file, which volproc never replaces with a volume; choose another output")
+        raise InputError(
+            f"{path} is a file, which volproc never replaces with a volume; choose another output"
+        )
     node = nodes.read_node(path)
     if node is not None and node.kind == "n5" and not outermost(path).lower().endswith(".n5"):
         # Other programs also write files named attributes.json.

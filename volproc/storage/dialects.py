@@ -136,7 +136,9 @@ def _downsampled(stated: Stated, factors: list[Any]) -> Stated:
     shift = np.array(0 if stated.translation is None else stated.translation, float)
     if stated.corner and stated.translation is not None:
         return replace(stated, scale=size.tolist())
-    return replace(stated, scale=size.tolist(), translation=(shift + (size - fine) / 2).tolist(), corner=False)
+    return replace(
+        stated, scale=size.tolist(), translation=(shift + (size - fine) / 2).tolist(), corner=False
+    )
 
 
 def _imagej(own: Json) -> Stated:

@@ -11,12 +11,10 @@ from xml.etree import ElementTree
 
 from volproc.errors import InputError
 from volproc.storage import dialects, extras, nodes, ome, places
-from volproc.storage.chunked import LEVELS_RECORD, RECORD, ChunkedReader, grain_of
+from volproc.storage.chunked import LEVELS_RECORD, RECORD, ChunkedReader, added_names, grain_of
 from volproc.storage.nodes import Json, Node
 from volproc.storage.reader import Reader
-from volproc.storage.stated import Request, coarser, interpret, parsing
-
-_LISTED = 12
+from volproc.storage.stated import LISTED, Request, coarser, interpret, parsing, several_images
 
 
 def find_node(path: str) -> Node | None:
@@ -35,7 +33,11 @@ def level_names(group: Node) -> list[str]:
     if names := ome.dataset_names(group):
         return names
     found = (nodes.read_node(f"{group.path}/s{i}", group.kind) for i in itertools.count())
-    return [places.name(n.path) for n in itertools.takewhile(lambda n: n and n.array is not None, found) if n]
+    names = [
+        places.name(n.path) for n in itertools.takewhile(lambda n: n and n.array is not None, found) if n
+    ]
+    unfinished = [] if (group.attributes.get(LEVELS_RECORD) or {}).get("complete") else added_names(group)
+    return [name for name in names if name not in unfinished]
 
 
 def open_node(node: Node, request: Request) -> list[Reader]:
@@ -45,14 +47,12 @@ def open_node(node: Node, request: Request) -> list[Reader]:
     if names := level_names(node):
         return _levels(node, names, 0, request)
     _require_complete(node, RECORD)
-    found = list(itertools.islice(_images_in(node), _LISTED + 1))
+    found = list(itertools.islice(_images_in(node), LISTED + 1))
     if len(found) == 1:
         return open_node(found[0], request)
     if not found:
         raise InputError(f"{node.path} is a group with no image in it that volproc can find")
-    inner = [each.path.removeprefix(f"{node.path}/") for each in found]
-    listing = ", ".join(inner[:_LISTED]) + (" and more" if len(found) > _LISTED else "")
-    raise InputError(f"{node.path} holds several images: {listing}. Name one, as in {found[0].path}")
+    raise several_images(node.path, [each.path.removeprefix(f"{node.path}/") for each in found])
 
 
 def _from_array(array: Node, request: Request) -> list[Reader]:
@@ -95,7 +95,9 @@ def _levels(group: Node, names: list[str], first: int, request: Request) -> list
     return [source for source in levels if source.level >= first]
 
 
-def _level(group: Node, level: int, array: Node, finest: Node, finer: Reader | None, request: Request) -> Reader:
+def _level(
+    group: Node, level: int, array: Node, finest: Node, finer: Reader | None, request: Request
+) -> Reader:
     listed = ome.multiscale(group) is not None
     if listed:
         stated = ome.stated_by(group, level, array)
@@ -166,7 +168,7 @@ def _children(group: Node) -> Iterator[Node]:
         elif isinstance(stated.get("labels"), list):
             names = list(map(str, stated["labels"]))
         elif "bioformats2raw.layout" in stated and places.is_remote(group.path):
-            series = map(str, range(_LISTED + 1))
+            series = map(str, range(LISTED + 1))
             names = list(itertools.takewhile(lambda n: nodes.read_node(f"{group.path}/{n}"), series))
         else:
             names = sorted(places.entries(group.path), key=places.natural_key)

@@ -41,7 +41,9 @@ class Level(ChunkedReader):
             raise tensors.explained(error, "write", self.location) from error
 
     def identity(self) -> str:
-        return ChunkedReader(str(self.path), self.location, self.kind, self.level, self.meta, self.stored).identity()
+        return ChunkedReader(
+            str(self.path), self.location, self.kind, self.level, self.meta, self.stored
+        ).identity()
 
     def _store(self, box: Any, data: NDArray[Any]) -> None:
         if self.meta.shards is None:
@@ -70,7 +72,9 @@ def level_node(path: str, kind: str, meta: Meta, codec: str | None = None, *, as
     # N5 readers need plug-ins for all but gzip. Shuffling bytes helps images, and harms runs of equal ids.
     codec = codec or ("gzip" if kind == "n5" else "zstd" if meta.is_labels else "blosc")
     array = described(kind, grain, codec) | ({"dimension_names": list(meta.axes)} if kind == "zarr3" else {})
-    return Node(path, kind, dialects.placing_attributes(meta, kind) | {extras.KEY: extras.to_json(meta)}, array)
+    return Node(
+        path, kind, dialects.placing_attributes(meta, kind) | {extras.KEY: extras.to_json(meta)}, array
+    )
 
 
 def replace_array(node: Node) -> None:
@@ -102,9 +106,14 @@ def described(kind: str, grain: Grain, codec: str) -> Json:
             "order": "C",
             "dimension_separator": "/",
         }
-    more: Json = {"blosc": {"shuffle": "shuffle", "typesize": grain.dtype.itemsize}, "zstd": {"checksum": False}}
+    more: Json = {
+        "blosc": {"shuffle": "shuffle", "typesize": grain.dtype.itemsize},
+        "zstd": {"checksum": False},
+    }
     raw = {"name": "bytes", "configuration": {"endian": "little"}}
-    codecs = [raw] if codec == "none" else [raw, {"name": codec, "configuration": settings | more.get(codec, {})}]
+    codecs = (
+        [raw] if codec == "none" else [raw, {"name": codec, "configuration": settings | more.get(codec, {})}]
+    )
     if grain.shards:
         inner = {"chunk_shape": chunks, "codecs": codecs, "index_codecs": [raw, {"name": "crc32c"}]}
         codecs = [{"name": "sharding_indexed", "configuration": inner | {"index_location": "end"}}]

@@ -141,7 +141,7 @@ def _document(folder: str, key: str) -> Json | None:
     try:
         data = places.read(folder, key)
     except places.Forbidden:
-        return None  # `images.not_found` asks again, if nothing at all is there
+        return None  # `reading` asks again, if nothing at all is there
     if data is None:
         return None
     try:

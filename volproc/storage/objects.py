@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volproc.errors import InputError
-from volproc.storage import dialects, places
+from volproc.storage import dialects, hdf5, places
 from volproc.storage.reader import Reader
 from volproc.storage.source import Index
 from volproc.storage.stated import Grain, Request, Stated, interpret, parsing
@@ -20,9 +20,14 @@ class ObjectReader(Reader):
 
     def __init__(self, array: Any, stated: Stated, request: Request, path: str | None = None) -> None:
         try:
-            shape, dtype = tuple(map(int, array.shape)), np.dtype(getattr(array.dtype, "numpy_dtype", array.dtype))
+            shape, dtype = (
+                tuple(map(int, array.shape)),
+                np.dtype(getattr(array.dtype, "numpy_dtype", array.dtype)),
+            )
         except (TypeError, ValueError):
-            raise InputError(f"cannot read a {type(array).__name__} of {array.dtype}, shape {array.shape}") from None
+            raise InputError(
+                f"cannot read a {type(array).__name__} of {array.dtype}, shape {array.shape}"
+            ) from None
         grain = Grain(shape, dtype, _chunks(array))
         super().__init__(path, *interpret(grain, stated, request, path or "the array"))
         self.array = array
@@ -67,7 +72,7 @@ def open_object(source: Any, request: Request) -> Reader:
             names = source.attrs.get("axis_names") or getattr(source.metadata, "dimension_names", None)
             return ObjectReader(source, dialects.from_funlib(dict(source.attrs), names), request)
         if _is(source, "h5py", "Dataset"):  # in memory, and h5py objects cannot be pickled
-            source = source[...]
+            return ObjectReader(source[...], hdf5.stated_by(source), request)
         stated = Stated(dialects.letters(getattr(source, "dims", None)))  # xarray's names
         return ObjectReader(source, stated, request, _behind(source))
 

@@ -120,5 +120,7 @@ def _composed(steps: list[Json], group: Node) -> tuple[list[float], list[float]]
             raise ValueError(f"the {kind} {step[kind]} does not have one number for each axis")
         ones = np.ones_like(values)
         with np.errstate(all="ignore"):  # `interpret` refuses what is not finite
-            scale, shift = (scale * values, shift * values) if kind == "scale" else (scale * ones, shift + values)
+            scale, shift = (
+                (scale * values, shift * values) if kind == "scale" else (scale * ones, shift + values)
+            )
     return np.asarray(scale).tolist(), np.asarray(shift).tolist()

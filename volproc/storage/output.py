@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from volproc.errors import InputError
 from volproc.storage import chunking, containers, dialects, images, nodes, ome, places, tensors
 from volproc.storage.chunked import LEVELS_RECORD, RECORD
+from volproc.storage.extending import AddedLevels
 from volproc.storage.level import Level, described, level_node, replace_array
 from volproc.storage.meta import Meta
 from volproc.storage.nodes import Json, Node
@@ -124,12 +125,15 @@ class Output:
         nodes.update_attributes(self.path, kind, root | {key: record})
 
     def delete(self) -> None:
+        self._drop_levels_beside()
         if (node := self._node()) is not None:
             self._list_as_labels(False)
             # What a kill leaves must be known as ours, and must pass neither for complete nor for begun.
             record = node.attributes.get(RECORD)
             kept = {RECORD: record | {"complete": False, "tokens": {}}} if isinstance(record, dict) else {}
-            nodes.empty_node(Node(self.path, node.kind, kept | ({"n5": "4.0.0"} if node.kind == "n5" else {})))
+            nodes.empty_node(
+                Node(self.path, node.kind, kept | ({"n5": "4.0.0"} if node.kind == "n5" else {}))
+            )
             places.remove(self.path, ".zgroup")
         nodes.delete_node(self.path)
 
@@ -143,7 +147,9 @@ class Output:
             raise InputError(f"N5 has no float16, so {self.path} cannot hold it; use Zarr or float32")
         if self._image() is not None:
             if meta.dtype.kind == "f":
-                raise InputError(f"{self.path} is among an image's labels, which hold integers, not {meta.dtype}")
+                raise InputError(
+                    f"{self.path} is among an image's labels, which hold integers, not {meta.dtype}"
+                )
             meta = replace(meta, labels=True)
         return chunking.fit(meta, block, self.storage)
 
@@ -173,18 +179,23 @@ class Output:
         """Write the metadata by which viewers find the levels."""
         if self.kind == "n5":
             for level, meta in enumerate(metas):
-                nodes.update_attributes(self.level_path(level), "n5", dialects.n5_level_attributes(metas[0], meta))
+                nodes.update_attributes(
+                    self.level_path(level), "n5", dialects.n5_level_attributes(metas[0], meta)
+                )
             nodes.update_attributes(self.path, "n5", dialects.n5_group_attributes(list(metas)))
             return
         if not self.bare:
             names = [places.name(self.level_path(level)) for level in range(len(metas))]
             nested = self._image() is not None
-            nodes.update_ome(self.path, self.kind, ome.image_attributes(metas, names, self.kind, nested=nested))
+            nodes.update_ome(
+                self.path, self.kind, ome.image_attributes(metas, names, self.kind, nested=nested)
+            )
             self._list_as_labels(True)
         containers.refresh_consolidated(self.path, self.container)
 
     def unpublish(self) -> None:
         """Take down the listing of levels, the levels above 0, and the tables."""
+        self._drop_levels_beside()
         if (node := self._node()) is None:
             return
         self._list_as_labels(False)
@@ -193,7 +204,9 @@ class Output:
             nodes.update_ome(self.path, node.kind, dict.fromkeys(("multiscales", "image-label", "omero")))
             nodes.update_attributes(self.path, node.kind, {"scales": None, "multiScale": None})
             # The coarsest goes first, so that a kill leaves no gap to hide the rest.
-            for name in reversed(dict.fromkeys([*images.level_names(replace(node, attributes={}))[1:], *listed])):
+            for name in reversed(
+                dict.fromkeys([*images.level_names(replace(node, attributes={}))[1:], *listed])
+            ):
                 nodes.delete_node(f"{self.path}/{name}")
         nodes.delete_node(f"{self.path}/{_TABLES}")
         nodes.update_attributes(self.path, node.kind, {LEVELS_RECORD: None})
@@ -203,12 +216,16 @@ class Output:
         path = f"{self.path}/{_TABLES}/{name}"
         chunks = (min(len(table), 2**18) or 1, *table.shape[1:])
         nodes.update_attributes(f"{self.path}/{_TABLES}", self.kind, {})
-        replace_array(Node(path, self.kind, {}, described(self.kind, Grain(table.shape, table.dtype, chunks), "gzip")))
+        replace_array(
+            Node(path, self.kind, {}, described(self.kind, Grain(table.shape, table.dtype, chunks), "gzip"))
+        )
         try:
             tensors.open_array(path, self.kind).write(table).result()
         except ValueError as error:
             raise tensors.explained(error, "write", path) from error
-        nodes.update_attributes(path, self.kind, {"format": _TABLE_FORMAT})  # last: it marks the table as whole
+        nodes.update_attributes(
+            path, self.kind, {"format": _TABLE_FORMAT}
+        )  # last: it marks the table as whole
 
     def read_table(self, name: str) -> NDArray[Any] | None:
         node = nodes.read_node(f"{self.path}/{_TABLES}/{name}")
@@ -223,6 +240,11 @@ class Output:
 
     def _node(self) -> Node | None:
         return nodes.read_node(self.path, self.kind)
+
+    def _drop_levels_beside(self) -> None:
+        """A bare array named s0 may have had levels added to its group."""
+        if self.bare and places.name(self.path) == "s0":
+            AddedLevels(places.ancestors(self.path)[0], self.kind).delete()
 
     def _image(self) -> Node | None:
         return containers.image_above(self.path, self.container)

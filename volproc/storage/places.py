@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from volproc.errors import InputError
@@ -76,7 +76,7 @@ def holds(outer: str, inner: str) -> bool:
 def read(folder: str, key: str) -> bytes | None:
     """A file of metadata, or None if there is none."""
     if is_remote(folder):
-        with _remote("read", folder) as store:
+        with reaching("read", folder) as store:
             found = store.read(key).result()
         data = found.value if found.state == "value" else None
     else:
@@ -95,7 +95,7 @@ def read(folder: str, key: str) -> bytes | None:
 def write(folder: str, key: str, data: bytes) -> None:
     """Replace a file, atomically and durably."""
     if is_remote(folder):
-        with _remote("write", folder) as store:
+        with reaching("write", folder) as store:
             store.write(key, data).result()
     else:
         os.makedirs(folder, exist_ok=True)
@@ -104,7 +104,7 @@ def write(folder: str, key: str, data: bytes) -> None:
 
 def remove(folder: str, key: str) -> None:
     if is_remote(folder):
-        with _remote("write", folder) as store:
+        with reaching("write", folder) as store:
             store.write(key, None).result()
     else:
         Path(folder, key).unlink(missing_ok=True)
@@ -113,7 +113,7 @@ def remove(folder: str, key: str) -> None:
 def entries(folder: str) -> list[str]:
     """The names in a folder. In a bucket this lists every key below it; a web server gives none."""
     if folder.startswith(("s3://", "gs://")):
-        with _remote("list", folder) as store:
+        with reaching("list", folder) as store:
             return sorted({key.decode().partition("/")[0] for key in store.list().result()} - {""})
     if is_remote(folder) or not os.path.isdir(folder):
         return []
@@ -126,7 +126,7 @@ def entries(folder: str) -> list[str]:
 def clear(folder: str, first: Collection[str], keep: Collection[str] = ()) -> None:
     """Delete a folder, or all in it but `keep`. At any depth, files named in `first` go before the rest."""
     if is_remote(folder):
-        with _remote("delete", folder) as store:
+        with reaching("delete", folder) as store:
             keys = [key for key in map(bytes.decode, store.list().result()) if key not in keep]
             for group in ([k for k in keys if name(k) in first], [k for k in keys if name(k) not in first]):
                 for start in range(0, len(group), 1000):
@@ -147,7 +147,7 @@ def clear(folder: str, first: Collection[str], keep: Collection[str] = ()) -> No
 
 
 def fsspec_options(url: str) -> dict[str, Any]:
-    """For what tensorstore cannot read from a URL: TIFF, HDF5, and Zarr with rare codecs."""
+    """For zarr-python, which reads the codecs that tensorstore lacks."""
     scheme = url.partition("://")[0]
     package = {"s3": "s3fs", "gs": "gcsfs"}.get(scheme, "aiohttp")
     if importlib.util.find_spec(package) is None:
@@ -160,27 +160,25 @@ def fsspec_options(url: str) -> dict[str, Any]:
     return {"anon": anonymous, "endpoint_url": tensors.s3_endpoint()}
 
 
-def open_file(path: str) -> IO[bytes]:
-    """A file to read at any offset."""
-    if not is_remote(path):
-        return open(path, "rb")
-    options = fsspec_options(path)
-    import fsspec
-
-    system, inner = fsspec.url_to_fs(path, **options)
-    return system.open(inner, "rb", block_size=2**18, cache_type="blockcache")
-
-
 def natural_key(text: str) -> list[Any]:
     """Sorts `z2` before `z10`."""
     return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"(\d+)", text))]
 
 
+def key_of(folder: str, name: str) -> str:
+    """The key of `name` in a remote folder. tensorstore escapes it again for a web server."""
+    return unquote(name) if folder.startswith("http") else name
+
+
 @contextmanager
-def _remote(action: str, folder: str) -> Iterator[Any]:
+def reaching(action: str, folder: str, name: str = "") -> Iterator[Any]:
+    """The store of a remote folder, with errors that name it."""
+    place = f"{folder}/{name}".rstrip("/")
     try:
         yield tensors.open_store(folder)
     except ValueError as error:
         if str(error).startswith(("PERMISSION_DENIED", "UNAUTHENTICATED")):
-            raise Forbidden(f"cannot {action} {folder}: access denied. Check the URL and your credentials") from None
-        raise tensors.explained(error, action, folder) from None
+            raise Forbidden(
+                f"cannot {action} {place}: access denied. Check the URL and your credentials"
+            ) from None
+        raise tensors.explained(error, action, place) from None

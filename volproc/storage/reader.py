@@ -21,6 +21,7 @@ from volproc.storage.tensors import explained
 
 HASHED_WHOLE = 64 * 2**20
 _SAMPLES = 24
+_WHOLE_PLANE = 2**26  # voxels
 
 
 class Reader(Source):
@@ -52,7 +53,9 @@ class Reader(Source):
         shape = [part.stop - part.start for part in index]
         size = math.prod(shape) * self.meta.dtype.itemsize
         if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-            raise InputError(f"{size / 1e9:,.0f} GB of {self.location} do not fit in memory; read a part of it")
+            raise InputError(
+                f"{size / 1e9:,.0f} GB of {self.location} do not fit in memory; read a part of it"
+            )
         wanted = dict(zip(self.meta.axes, index, strict=True))
         try:
             data = self.fetch(self.handle(), tuple(wanted.get(axis, slice(0, 1)) for axis in self.stored))
@@ -74,16 +77,25 @@ class Reader(Source):
         whole = now.in_memory() or math.prod(meta.shape) * meta.dtype.itemsize <= HASHED_WHOLE
         for index in _slabs(meta) if whole else _samples(meta):
             digest.update(now.read(index).data)
+        if not whole:  # a sample may miss the one slice that was taken again
+            digest.update(repr([os.path.getsize(file) for file in now.files() if "://" not in file]).encode())
         return digest.hexdigest()[:32]
+
+    def files(self) -> list[str]:
+        """The image files that hold the voxels."""
+        return []
 
     def in_memory(self) -> bool:
         return False
 
-    def require_shape(self, found: tuple[int, ...]) -> None:
+    def require_shape(self, found: tuple[int, ...], dtype: Any) -> None:
         """For `connect`: the file may have been replaced since its metadata was read."""
         lengths = dict(zip(self.meta.axes, self.meta.shape, strict=True))
         if tuple(found) != tuple(lengths.get(axis, 1) for axis in self.stored):
             raise InputError(f"{self.location} changed since it was opened: its shape is now {tuple(found)}")
+        # Masks are stored as bytes where the format has no bool.
+        if dtype.name != self.meta.dtype.name and (dtype.name, self.meta.dtype.name) != ("uint8", "bool"):
+            raise InputError(f"{self.location} changed since it was opened: it now holds {dtype.name}")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_handle": None, "_lock": None}
@@ -92,13 +104,20 @@ class Reader(Source):
         vars(self).update(state, _lock=threading.Lock())
 
 
+def plane_chunk(plane: tuple[int, ...], piece: tuple[int, ...]) -> tuple[int, ...]:
+    """What to read at once from each plane of a stack: all of it, unless it is huge."""
+    return plane if math.prod(plane) <= _WHOLE_PLANE else piece
+
+
 def _slabs(meta: Meta) -> Iterator[Index]:
     """The whole volume in C order, in pieces of bounded size."""
     steps, room = [], HASHED_WHOLE // meta.dtype.itemsize
     for n in reversed(meta.shape):
         steps.insert(0, max(min(n, room), 1))
         room //= n
-    spans = [[slice(a, min(a + s, n)) for a in range(0, n, s)] for n, s in zip(meta.shape, steps, strict=True)]
+    spans = [
+        [slice(a, min(a + s, n)) for a in range(0, n, s)] for n, s in zip(meta.shape, steps, strict=True)
+    ]
     return itertools.product(*spans)
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from volproc.errors import InputError
-from volproc.storage import images, objects, places
+from volproc.storage import folders, formats, images, nodes, objects, places
 from volproc.storage.reader import Reader
 from volproc.storage.stated import Request
 
@@ -18,29 +19,57 @@ def open_levels(
 ) -> list[Reader]:
     """The levels of a volume, finest first. `recalibrated` says that the caller has its own voxel size."""
     request = Request(axes, pattern, recalibrated)
-    named = isinstance(source, str | os.PathLike)
-    path = places.absolute(source) if named else objects.stored_path(source)
-    if path is None:
-        if pattern is not None:
-            raise InputError(f"pattern= applies to a folder of blocks, not to a {type(source).__name__}")
+    if (place := _place(source)) is None:
+        _require_no_pattern(request, f"a {type(source).__name__}")
         levels = [objects.open_object(source, request)]
     else:
-        levels = _open_path(path, request)
+        levels = _open(place, request)
         for position, level in enumerate(levels):
-            level.afresh = partial(_reopened, path, Request(axes, pattern, recalibrated), position)
+            level.afresh = partial(_reopened, place, request, position)
     for warning in dict.fromkeys(request.warnings):
         logging.getLogger("volproc").warning(warning)
     return levels
 
 
-def _reopened(path: str, request: Request, position: int) -> Reader:
-    levels = _open_path(path, request)
+def _place(source: Any) -> str | list[str] | None:
+    if isinstance(source, str | os.PathLike):
+        return places.absolute(source)
+    if isinstance(source, list | tuple) and source and all(isinstance(s, str | os.PathLike) for s in source):
+        return list(map(places.absolute, source))
+    return objects.stored_path(source)
+
+
+def _reopened(place: str | list[str], request: Request, position: int) -> Reader:
+    levels = _open(place, replace(request, warnings=[]))
     if position >= len(levels):
-        raise InputError(f"{path} changed since it was opened: it no longer has a level {position}")
+        raise InputError(f"{place} changed since it was opened: it no longer has a level {position}")
     return levels[position]
 
 
-def _open_path(path: str, request: Request) -> list[Reader]:
+def _open(path: str | list[str], request: Request) -> list[Reader]:
+    if isinstance(path, list):
+        return folders.open_list(path, request)
+    if places.name(path) in nodes.MARKERS:  # what a file dialog lets people pick
+        path = path.rpartition("/")[0]
+    if any(mark in path for mark in "*?[") and not os.path.exists(path) and not _in_local_file(path):
+        return folders.open_glob(path, request)
+    if (found := formats.split(path)) is not None:
+        _require_no_pattern(request, f"the file {found[0]}")
+        return formats.open_file(*found, request)
     if (node := images.find_node(path)) is not None:
+        _require_no_pattern(request, f"the store {path}")
         return images.open_node(node, request)
-    raise InputError(f"{path} does not exist")
+    if places.is_remote(path):
+        places.read(path, "zarr.json")  # raises if the server refuses us
+    if os.path.isdir(path) or places.entries(path):
+        return folders.open_folder(path, request)
+    raise InputError(f"{path} does not exist" + ", or is no Zarr or N5 store" * places.is_remote(path))
+
+
+def _in_local_file(path: str) -> bool:
+    return any(map(os.path.isfile, places.ancestors(path)))
+
+
+def _require_no_pattern(request: Request, what: str) -> None:
+    if request.pattern is not None:
+        raise InputError(f"pattern= applies to a folder of files, not to {what}")

@@ -15,6 +15,7 @@ from volproc.storage.meta import Meta
 from volproc.storage.units import normalise_unit, time_unit, unit_ratio
 
 ORDER = "tczyx"
+LISTED = 12  # images that an error names
 SPACE, OTHER, UNNAMED = "s", "o", "?"
 _CANDIDATES = {SPACE: "xyz", OTHER: "ct", UNNAMED: "xyzct"}
 _NAMES = {"time": "t", "channel": "c", "channels": "c", "ch": "c", "rgb": "c"} | {a: a for a in ORDER}
@@ -76,12 +77,19 @@ def parsing(path: str) -> Iterator[None]:
         raise InputError(f"the metadata of {path} is malformed: {cause}") from None
 
 
+def several_images(container: str, names: Sequence[str]) -> InputError:
+    listing = ", ".join(names[:LISTED]) + (" and more" if len(names) > LISTED else "")
+    return InputError(f"{container} holds several images: {listing}. Name one, as in {container}/{names[0]}")
+
+
 def interpret(grain: Grain, stated: Stated, request: Request, owner: str) -> tuple[Meta, str]:
     """The volume's `Meta`, and its axes as stored. An axis of length 1 that has no place is a `-`."""
     _check(grain, owner)
     with parsing(owner):
         own = _own_axes(grain.shape, stated, owner)
-        stored = _complete(own, grain.shape, owner) if request.axes is None else _given(request.axes, own, owner)
+        stored = (
+            _complete(own, grain.shape, owner) if request.axes is None else _given(request.axes, own, owner)
+        )
         if request.axes is None and len(own) > 2 and own[-1] == UNNAMED and grain.shape[-1] in (3, 4):
             request.warnings.append(
                 f"{owner} does not name its axes, so shape {grain.shape} is read as {stored}. If the last "
@@ -118,7 +126,9 @@ def _check(grain: Grain, owner: str) -> None:
     if grain.dtype.kind not in "biuf" or grain.dtype.itemsize > 8:
         raise InputError(f"{owner} holds {grain.dtype}; volproc reads bool, integer and float voxels")
     if len(grain.shape) < 2 or min(grain.shape) < 1:
-        raise InputError(f"{owner} has shape {grain.shape}; a volume has at least two axes, none of them empty")
+        raise InputError(
+            f"{owner} has shape {grain.shape}; a volume has at least two axes, none of them empty"
+        )
     if math.prod(grain.shape) >= 2**60:
         raise InputError(f"{owner} claims shape {grain.shape}, which no disk holds: its metadata is damaged")
 
@@ -199,6 +209,15 @@ def _calibrated(meta: Meta, stated: Stated, own: str, stored: str, request: Requ
     if stated.corner and shift:
         centre = [corner + each / 2 for corner, each in zip(centre, size, strict=True)]
     lengths = [_length_unit(units.get(axis), request, owner) for axis in axes]
+    if (
+        axes[0] == "z"
+        and lengths[-1]
+        and not lengths[0]
+        and size[0] == 1
+        and meta.spatial_shape[0] > 1
+        and not request.recalibrated
+    ):
+        request.warnings.append(f"{owner} states no step along z, so it is taken as 1; see voxel_size=")
     unit = next(filter(None, reversed(lengths)), None)
     ratios = [unit_ratio(each, unit) for each in lengths]
     step = float(scale.get("t", 1))

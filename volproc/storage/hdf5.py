@@ -1,0 +1,125 @@
+"""Datasets in HDF5 files."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from volproc.errors import InputError
+from volproc.storage import dialects, places
+from volproc.storage.reader import Reader
+from volproc.storage.remote import open_file
+from volproc.storage.source import Index
+from volproc.storage.stated import Grain, Request, Stated, interpret, parsing, several_images
+
+_ATTRIBUTES = (
+    "element_size_um",
+    "axistags",
+    "axis_names",
+    "voxel_size",
+    "resolution",
+    "offset",
+    "units",
+    "unit",
+)
+
+
+class HDF5Reader(Reader):
+    """One dataset. A local file is open only during a read, so that its owner can still write to it."""
+
+    def __init__(self, file: str, inner: str, request: Request) -> None:
+        with _opened(file) as root:
+            dataset = _dataset(root, file, inner)
+            self._file, self._name, path = file, dataset.name, file + dataset.name
+            _require_sources(dataset, file)
+            with parsing(path):
+                grain, stated = Grain(dataset.shape or (), dataset.dtype, dataset.chunks), stated_by(dataset)
+        super().__init__(path, *interpret(grain, stated, request, path))
+
+    def connect(self) -> Any:
+        import h5py
+
+        return h5py.File(open_file(self._file)) if places.is_remote(self._file) else False
+
+    def fetch(self, handle: Any, index: Index) -> NDArray[Any]:
+        with ExitStack() as stack:
+            dataset = (handle or stack.enter_context(_opened(self._file)))[self._name]
+            self.require_shape(dataset.shape, dataset.dtype)
+            return dataset[index]
+
+
+def stated_by(dataset: Any) -> Stated:
+    """What the attributes of Fiji's HDF5 plug-in, ilastik and funlib state, and HDF5's own axis labels."""
+    found = {key: _plain(dataset.attrs[key]) for key in _ATTRIBUTES if key in dataset.attrs}
+    tags = json.loads(found["axistags"])["axes"] if "axistags" in found else []
+    names = [tag["key"] for tag in tags] or found.get("axis_names") or [axis.label for axis in dataset.dims]
+    stated = dialects.from_funlib(found, names)
+    if "element_size_um" in found:  # z, y and x, even for a plane
+        count = sum(axis in "zyx" for axis in stated.axes or "") or dataset.ndim
+        sizes = found["element_size_um"][-count:]
+        if set(stated.axes or "") <= set("tczyx") and len(sizes) == count:
+            by_axis = dict(zip("zyx"[-count:], sizes, strict=True))
+            sizes = [by_axis.get(axis, 1) for axis in stated.axes or ""] or sizes
+        return replace(stated, scale=sizes, units="um")
+    if stated.scale is None and any(tag.get("resolution") for tag in tags):  # 0 means unknown
+        units = [tag.get("unit") for tag in tags]
+        return replace(stated, scale=[tag.get("resolution") or 1 for tag in tags], units=units)
+    return stated
+
+
+@contextmanager
+def _opened(file: str) -> Iterator[Any]:
+    try:
+        import h5py
+    except ImportError:
+        raise InputError(f"reading {file} needs h5py: pip install 'volproc[hdf5]'") from None
+    with suppress(ImportError):
+        import hdf5plugin  # noqa: F401 (it registers Blosc, LZ4 and Zstandard)
+
+    with ExitStack() as stack:
+        try:
+            root = h5py.File(stack.enter_context(open_file(file)) if places.is_remote(file) else file)
+        except OSError as error:
+            raise InputError(f"cannot read {file} as HDF5: {str(error)[:200]}") from None
+        yield stack.enter_context(root)
+
+
+def _dataset(root: Any, file: str, inner: str) -> Any:
+    found = root.get(inner or "/")
+    if hasattr(found, "shape"):
+        return found
+    names: list[str] = []
+    (root if found is None else found).visititems(
+        lambda _, each: names.append(each.name[1:]) if getattr(each, "ndim", 0) >= 2 else None
+    )
+    if found is None or not names:
+        listing = f"; it has {', '.join(names[:12])}" if names else ""
+        raise InputError(f"{file} has no dataset {inner or 'with two axes or more'}{listing}")
+    if len(names) > 1:
+        raise several_images(file, names)
+    return root[names[0]]
+
+
+def _require_sources(dataset: Any, file: str) -> None:
+    """HDF5 reads the missing parts of a virtual dataset as its fill value."""
+    for part in dataset.virtual_sources() if dataset.is_virtual else ():
+        beside = os.path.join(os.path.dirname(file), part.file_name)
+        if part.file_name != "." and not os.path.exists(beside):
+            raise InputError(f"{file}{dataset.name} has parts in {beside}, which does not exist")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return [_plain(each) for each in value] if value.ndim else _plain(value[()])
+    if isinstance(value, np.floating):
+        return float(str(value))  # a float32 0.1 means 0.1
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value.item() if isinstance(value, np.generic) else value

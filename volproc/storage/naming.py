@@ -1,0 +1,136 @@
+"""The places that the names of a set of files give them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from volproc.errors import InputError
+from volproc.storage import places
+
+STACKED = "?"  # the axis of a sequence that the names do not label
+_BLOCKS = re.compile(r"z(?P<z>\d+)[_-]?y(?P<y>\d+)[_-]?x(?P<x>\d+)", re.I)
+_LABELS = re.compile(r"(?<![a-z])(?:(?P<t>t|tp|time)|(?P<c>c|ch|channel|w)|(?P<z>z|slice|plane))[_=-]?$")
+_AS_LIST = "pass a list of the files to take them as they are"
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """Files that fill a grid, in C order."""
+
+    files: list[str]
+    counts: dict[str, int]  # by axis, in the order tczyx
+    steps: dict[str, int]  # between the numbers in neighbouring names
+
+
+def arrange(files: Sequence[str], pattern: str | None) -> Arrangement:
+    """The grid that `pattern` finds in the names, or else that their numbers suggest."""
+    stems = [places.name(file).rpartition(".")[0].casefold() for file in files]
+    if pattern is not None:
+        return _by_pattern(files, _compiled(pattern))
+    parts = [re.split(r"(\d+)", stem) for stem in stems]
+    forms = Counter(tuple(each[::2]) for each in parts)
+    usual, count = forms.most_common(1)[0]
+    if count == 1 or len(set(stems)) == 1:  # nothing is numbered
+        return Arrangement(list(files), {STACKED: len(files)}, {})
+    if count < len(files):
+        odd = next(file for file, each in zip(files, parts, strict=True) if tuple(each[::2]) != usual)
+        raise InputError(
+            f"{odd} is not named like the {count} other files; choose the slices with a glob such as "
+            f"'{usual[0]}*', or {_AS_LIST}"
+        )
+    columns = {i: [int(each[i]) for each in parts] for i in range(1, len(parts[0]), 2)}
+    varying = {i: column for i, column in columns.items() if len(set(column)) > 1}
+    labelled = {m.lastgroup: varying[i] for i in varying if (m := _LABELS.search(parts[0][i - 1]))}
+    if all(map(_BLOCKS.search, stems)) and any(i for i in varying if parts[0][i - 1].endswith(("x", "y"))):
+        return _by_pattern(files, _BLOCKS)
+    # Beside the slice's number, a name may hold a time stamp or a stage position.
+    if unique := [i for i, column in varying.items() if len(set(column)) == len(files)]:
+        best = min(unique, key=lambda i: max(varying[i]) - min(varying[i]))
+        grid = _filled(files, {STACKED: varying[best]})
+        label = _LABELS.search(parts[0][best - 1])
+        return Arrangement(grid.files, {STACKED + str(label.lastgroup if label else ""): len(files)}, {})
+    if len(labelled) == len(varying) - 1 and "z" not in labelled:
+        labelled["z"] = next(
+            c for c in varying.values() if all(c is not other for other in labelled.values())
+        )
+    if len(labelled) < max(len(varying), 2):
+        raise InputError(
+            f"cannot tell the order of files such as {files[0]} and {places.name(files[1])}; say where "
+            "each belongs with pattern=, as in 'z{z}_c{c}'. Tiles that overlap are for vp.open_tiles"
+        )
+    return _filled(files, {axis: labelled[axis] for axis in "tcz" if axis in labelled})
+
+
+def _compiled(pattern: object) -> re.Pattern[str]:
+    try:
+        text = getattr(pattern, "pattern", pattern)
+        compiled = re.compile(re.sub(r"\{([tczyx])\}", r"(?P<\1>\\d+)", text), getattr(pattern, "flags", 0))  # type: ignore[arg-type]
+    except (re.error, TypeError) as error:
+        raise InputError(f"pattern {pattern!r} is not a regular expression: {error}") from None
+    names = [name.lower() for name in compiled.groupindex]
+    if not (set(names) <= set("tczyx") if names else 1 <= compiled.groups <= 3):
+        raise InputError(
+            f"pattern {pattern!r} must mark the numbers of a name, as in '_Z{{z}}Y{{y}}X{{x}}': "
+            "with t, c, z, y or x in braces, or with groups of those names"
+        )
+    return compiled
+
+
+def _by_pattern(files: Sequence[str], pattern: re.Pattern[str]) -> Arrangement:
+    groups = {name.lower(): number for name, number in pattern.groupindex.items()}
+    groups = groups or {axis: i + 1 for i, axis in enumerate(("z", "yx", "zyx")[pattern.groups - 1])}
+    found = {file: match for file in files if (match := pattern.search(places.name(file)))}
+    if not found:
+        raise InputError(f"pattern '{pattern.pattern}' matches none of the files, such as {files[0]}")
+    for file, match in found.items():
+        if not all(re.fullmatch(r"-?\d+", match[number] or "") for number in groups.values()):
+            raise InputError(f"pattern '{pattern.pattern}' finds {match.groups()} in {file}, not numbers")
+    columns = {axis: [int(m[groups[axis]]) for m in found.values()] for axis in "tczyx" if axis in groups}
+    return _filled(list(found), columns)
+
+
+def _filled(files: Sequence[str], columns: dict[str, list[int]]) -> Arrangement:
+    spans = {}
+    for axis, column in columns.items():
+        numbers = sorted(set(column))
+        step = math.gcd(*(b - a for a, b in itertools.pairwise(numbers))) or 1
+        # Two numbers cannot show a stride, and channels are often named after their wavelengths.
+        spans[axis] = numbers if axis == "c" else range(numbers[0], numbers[-1] + 1, step)
+    cells: dict[tuple[int, ...], str] = {}
+    for file, cell in zip(files, zip(*columns.values(), strict=True), strict=True):
+        if cells.setdefault(cell, file) != file:
+            raise InputError(
+                f"{cells[cell]} and {places.name(file)} claim the same place; keep one, or use a glob"
+            )
+    ordered: list[str] = []
+    for cell in _cells(list(spans.values())):
+        if cell not in cells:
+            raise InputError(_missing(cells, cell, ordered))
+        ordered.append(cells[cell])
+    steps = {axis: span.step for axis, span in spans.items() if isinstance(span, range)}
+    return Arrangement(ordered, {axis: len(span) for axis, span in spans.items()}, steps)
+
+
+def _cells(spans: list[Sequence[int]]) -> Iterator[tuple[int, ...]]:
+    """`itertools.product`, but lazy: a range between time stamps is too long to list."""
+    return ((n, *rest) for n in spans[0] for rest in _cells(spans[1:])) if spans else iter([()])
+
+
+def _missing(cells: dict[tuple[int, ...], str], cell: tuple[int, ...], before: list[str]) -> str:
+    """Names the absent file after the model of a present one, if the names show which numbers change."""
+    folder, _, model = (before or list(cells.values()))[-1].rpartition("/")
+    parts = re.split(r"(\d+)", model)
+    named = {place: re.split(r"(\d+)", places.name(file)) for place, file in cells.items()}
+    for axis, number in enumerate(cell):
+        for i in range(1, len(parts), 2):
+            if all(len(each) == len(parts) and int(each[i]) == place[axis] for place, each in named.items()):
+                parts[i] = str(number).zfill(min(len(each[i]) for each in named.values()))
+                break
+    name = "".join(parts)
+    absent = f"the file for {cell}" if name in map(places.name, cells.values()) else f"{folder}/{name}"
+    return f"{absent} is missing, next to {folder}/{model}; restore it, or {_AS_LIST}"

@@ -1,0 +1,61 @@
+"""The calibration and the channels that ImageJ and plain TIFF tags state."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from volproc.storage.stated import Stated
+
+_MICROMETERS = {2: 25400, 3: 10000, 4: 1000, 5: 1}  # by ResolutionUnit
+_PRINTED = 20  # micrometers; larger pixels are a printer's or a screen's, such as the default 72 dpi
+
+
+def stated_by(parsed: Any, key: Any, axes: str) -> Stated:
+    """What the open file `parsed` states about an image with `axes`, of which `key` is a page."""
+    size = {axis: _pixel(key, tag) for axis, tag in (("x", "XResolution"), ("y", "YResolution"))}
+    if (imagej := parsed.imagej_metadata) is not None:
+        return _imagej(imagej, size, axes)
+    size = {axis: each * _MICROMETERS.get(int(key.resolutionunit), 0) for axis, each in size.items()}
+    if not all(0 < each < _PRINTED for each in size.values()) or _pixel(key, "XResolution") == 1:
+        return Stated(axes)
+    return Stated(axes, [size.get(a, 1.0) for a in axes], None, ["um" if a in size else None for a in axes])
+
+
+def _pixel(key: Any, tag: str) -> float:
+    pixels, length = key.tags.valueof(tag, (1, 1))
+    return length / pixels if pixels and length else 1.0
+
+
+def _imagej(info: dict[str, Any], size: dict[str, float], axes: str) -> Stated:
+    # ImageJ leaves out a spacing of 1, and may store a negative one for a stack taken downwards.
+    size = size | {"z": abs(float(info.get("spacing", 1))), "t": float(info.get("finterval", 0))}
+    units = {axis: info.get(f"{axis}unit", info.get("unit")) for axis in "zyx"} | {
+        "t": info.get("tunit", "s")
+    }
+    shift = {axis: 0.0 - float(info.get(f"{axis}origin", 0)) * size[axis] for axis in "zyx"}
+    # A stack of unnamed images is taken as z, and ImageJ calibrates it so.
+    named = axes.replace("?", "z") if axes.count("?") == 1 and "z" not in axes else axes
+    return Stated(
+        axes,
+        [size.get(axis, 1.0) for axis in named],
+        [shift.get(axis, 0.0) for axis in named],
+        [units.get(axis) for axis in named],
+        channels=_channels(info),
+    )
+
+
+def _channels(info: dict[str, Any]) -> list[dict[str, Any]] | None:
+    count = int(info.get("channels", 1))
+    channels: list[dict[str, Any]] = [{} for _ in range(count)]
+    ranges = info.get("Ranges") or [info[key] for key in ("min", "max") if key in info]
+    for channel, start, end in zip(channels, ranges[::2], ranges[1::2], strict=False):
+        channel["window"] = {"start": float(start), "end": float(end)}
+    tables = info.get("LUTs", [])
+    for channel, table in zip(channels, tables if isinstance(tables, list) else [tables], strict=False):
+        channel["color"] = bytes(table[:, -1]).hex().upper()
+    # Planes have labels of their own. They name the channels only if they repeat with them.
+    labels = info.get("Labels", [])
+    if count > 1 and len(set(labels[:count])) == count and labels[count:] == labels[:-count]:
+        for channel, label in zip(channels, labels, strict=False):
+            channel["label"] = label
+    return channels if any(channels) else None
