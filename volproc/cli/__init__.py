@@ -42,6 +42,10 @@ class _Commands(click.Group):
             return None
         return getattr(importlib.import_module(f"volproc.cli.{cmd_name}"), cmd_name)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["arguments"] = list(args)  # a run stores them for `volproc resume`
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -22,6 +22,7 @@ class Destination(ABC):
 
     path: str
     workdir: str | None = None  # set by the run
+    in_place = False  # whether it only adds levels to what is at `path`
 
     @property
     def container(self) -> str:

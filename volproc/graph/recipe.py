@@ -12,6 +12,9 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -25,13 +28,35 @@ _READABLE = 2000  # characters; a longer part of a recipe is replaced by its dig
 _PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^\s]*@")
 _OURS = ("volproc", *sys.stdlib_module_names)
 
-# The source files of the user's modules that recipes have looked into.
-USER_FILES: set[str] = set()
+
+@dataclass
+class Used:
+    """The user's code that recipes have looked into, so that workers can check that they have the same."""
+
+    names: dict[str, set[str]] = field(default_factory=dict)  # by module
+    files: dict[str, str] = field(default_factory=dict)  # digests of what functions import when they run
 
 
-def describe(values: Mapping[str, Any]) -> dict[str, Any]:
+_USED: ContextVar[Used | None] = ContextVar("used", default=None)
+
+
+@contextmanager
+def watching() -> Iterator[Used]:
+    token = _USED.set(used := Used())
+    try:
+        yield used
+    finally:
+        _USED.reset(token)
+
+
+def _note(module: str | None, *names: str) -> None:
+    if module is not None and (used := _USED.get()) is not None:
+        used.names.setdefault(module, set()).update(names)
+
+
+def describe(values: Mapping[str, Any], *, captured: bool = False) -> dict[str, Any]:
     """JSON that is the same in every process for equal values, and differs for others."""
-    describer = _Describer()
+    describer = _Describer(captured)
     return {key: describer.describe(value) for key, value in values.items()}
 
 
@@ -63,16 +88,13 @@ def _installed(file: str) -> bool:
     return file.startswith(libraries) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
-def _users(module_name: str | None) -> bool:
+def is_users(module_name: str | None) -> bool:
     """Whether a module is the user's. Notebooks and scripts may have no file."""
     module = sys.modules.get(module_name or "")
     file = getattr(module, "__file__", None)
     if module is None or module_name == "__main__":
         return True
-    if file is None or _installed(file):
-        return False
-    USER_FILES.add(file)
-    return True
+    return file is not None and not _installed(file)
 
 
 def _name(thing: Any) -> str:
@@ -80,10 +102,14 @@ def _name(thing: Any) -> str:
     return f"{(getattr(thing, '__module__', None) or '').partition('.')[0]}.{thing.__name__}".lstrip(".")
 
 
+def _outermost(thing: Any) -> str:
+    return thing.__qualname__.partition(".")[0]
+
+
 class _Describer:
-    def __init__(self) -> None:
+    def __init__(self, captured: bool = False) -> None:
         self._seen: dict[tuple[int, bool], tuple[Any, Any]] = {}  # holds the values, so ids stay unique
-        self._captured = False
+        self._captured = captured
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, np.generic):
@@ -156,11 +182,11 @@ class _Describer:
                 continue
         if _installed(code.co_filename):
             name = _name(function)
-            if not _users(function.__module__) and "<" not in function.__qualname__:
+            if not is_users(function.__module__) and "<" not in function.__qualname__:
                 inner = getattr(getattr(function, "__wrapped__", function), "__code__", code)
                 return name if name.partition(".")[0] in _OURS else {"name": name, "code": code_digest(inner)}
             return {"made by": code.co_qualname, "uses": self._hidden(uses)}  # a library's wrapper or closure
-        _users(function.__module__)
+        _note(function.__module__, *([] if "<" in function.__qualname__ else [_outermost(function)]))
         uses |= _globals(function)
         for name, value in list(uses.items()):
             uses |= _attributes(name, value, code)
@@ -171,8 +197,9 @@ class _Describer:
         return described | ({"uses": self._hidden(uses)} if uses else {})
 
     def _class(self, kind: type) -> Any:
-        if not _users(kind.__module__):
+        if not is_users(kind.__module__):
             return _name(kind)
+        _note(kind.__module__, *([] if "<" in kind.__qualname__ else [_outermost(kind)]))
         members = {name: member for name, member in vars(kind).items() if _is_written(name, member)}
         return {"bases": self.describe(kind.__bases__), "members": self._hidden(members)}
 
@@ -221,12 +248,13 @@ def _attributes(name: str, module: Any, code: CodeType) -> dict[str, Any]:
     """What `code` may take from one of the user's modules."""
     if not isinstance(module, ModuleType) or name.count(".") > 4:
         return {}
-    if getattr(module, "__file__", None) and not _users(module.__name__):
+    if getattr(module, "__file__", None) and not is_users(module.__name__):
         return {}
     if module.__name__.partition(".")[0] in _OURS:
         return {}
     found = {}
     for attribute in set(_instructions(code, "LOAD_ATTR", "LOAD_METHOD")) & vars(module).keys():
+        _note(module.__name__, attribute)
         path, value = f"{name}.{attribute}", vars(module)[attribute]
         found |= {path: value} | _attributes(path, value, code)
     return dict(sorted(found.items()))
@@ -247,5 +275,11 @@ def _imports(code: CodeType) -> Iterator[tuple[str, str]]:
             place = path.parent.joinpath(*inner)
             path = place / "__init__.py" if place.is_dir() else place.with_suffix(".py")
         if path.is_file():
-            USER_FILES.add(str(path))
-            yield f"import {name}", tree_digest(ast.parse(path.read_bytes()))
+            found = file_syntax(path)
+            if (used := _USED.get()) is not None:
+                used.files[str(path)] = found
+            yield f"import {name}", found
+
+
+def file_syntax(path: Path) -> str:
+    return tree_digest(ast.parse(path.read_bytes()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -19,6 +19,11 @@ class Ended:
     cause: str
     killed: bool = False
     status: int | None = None
+
+    @property
+    def short_of_memory(self) -> bool:
+        """Whether that may be the cause."""
+        return "SIGKILL" in self.cause or "OUT_OF_MEMORY" in self.cause
 
 
 JobState = Literal["queued", "running"] | Ended
@@ -39,8 +44,8 @@ class Launcher(ABC):
         return None
 
     @abstractmethod
-    def start(self, slot: int, command: Sequence[str], log: Path) -> Any:
-        """Start `command` as worker `slot` of `n`, with its output in `log`."""
+    def start(self, slot: int, command: Sequence[str], log: Path, env: Mapping[str, str]) -> Any:
+        """Start `command` as worker `slot`, with its output in `log`. Only local workers need `env`."""
 
     @abstractmethod
     def poll(self, jobs: Sequence[Any]) -> list[JobState]: ...

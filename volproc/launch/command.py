@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,7 +33,7 @@ class Command(ProcessLauncher):
                 f"the template must hold {{command}}, as in 'ssh node {{command}}', not {self.template!r}"
             )
 
-    def start(self, slot: int, command: Sequence[str], log: Path) -> Process:
+    def start(self, slot: int, command: Sequence[str], log: Path, env: Mapping[str, str]) -> Process:
         words = shlex.join(command)
         words = shlex.quote(words) if _SECOND_SHELL.search(self.template) else words
         line = self.template.replace("{index}", str(slot)).replace("{command}", words)

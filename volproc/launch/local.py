@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
@@ -41,12 +41,9 @@ class Local(ProcessLauncher):
     def worker_threads(self) -> int | None:
         return self.threads
 
-    def start(self, slot: int, command: Sequence[str], log: Path) -> Process:
-        env = {"CUDA_VISIBLE_DEVICES": str(self.gpus[slot % len(self.gpus)])} if self.gpus else {}
-        home = Path(__file__).parents[2]
-        if home.name not in ("site-packages", "dist-packages"):  # a checkout, perhaps not installed
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(home)]))
-        return spawn(command, log, env)
+    def start(self, slot: int, command: Sequence[str], log: Path, env: Mapping[str, str]) -> Process:
+        device = {"CUDA_VISIBLE_DEVICES": str(self.gpus[slot % len(self.gpus)])} if self.gpus else {}
+        return spawn(command, log, {**env, **device})
 
 
 def cores() -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,7 +33,7 @@ class LSF(Batch):
         given = [word for flag, value in values.items() if value for word in (flag, str(value))]
         return [*given, *self.extra_flags()]
 
-    def start(self, slot: int, command: Sequence[str], log: Path) -> str:
+    def start(self, slot: int, command: Sequence[str], log: Path, env: Mapping[str, str]) -> str:
         # Without -o, LSF mails its report. It expands %J and %I in the name, with no way to escape them.
         output = "/dev/null" if "%" in str(log) else str(log)
         reply = call(["bsub", "-J", "volproc", "-o", output, *self.flags()], self.script(command, log))

@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -31,12 +32,19 @@ class ProcessLauncher(Launcher):
                     job.wait(max(deadline - time.monotonic(), 0))
 
 
-def spawn(command: Sequence[str], log: Path, env: Mapping[str, str]) -> Process:
+def python_command(module: str, *words: str) -> list[str]:
+    """-P keeps the current directory off the path, where a file of the user's could hide a library."""
+    return [sys.executable, "-P", "-m", module, *words]
+
+
+def spawn(command: Sequence[str], log: Path, env: Mapping[str, str], *, piped: bool = False) -> Process:
     """Start a process in a group of its own, so that Ctrl-C reaches only the driver."""
+    env, home = os.environ | env, Path(__file__).parents[2]
+    if home.name not in ("site-packages", "dist-packages"):  # a checkout, perhaps not installed
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(home)]))
     with log.open("ab") as file:
-        return subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=os.environ | env, process_group=0
-        )
+        stdin, stdout = (subprocess.PIPE, subprocess.PIPE) if piped else (subprocess.DEVNULL, file.fileno())
+        return subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=file, env=env, process_group=0)
 
 
 def _ended(status: int) -> Ended:

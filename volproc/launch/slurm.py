@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,7 +41,7 @@ class Slurm(Batch):
         }
         return [*(f"--{name}={value}" for name, value in values.items() if value), *self.extra_flags()]
 
-    def start(self, slot: int, command: Sequence[str], log: Path) -> str:
+    def start(self, slot: int, command: Sequence[str], log: Path, env: Mapping[str, str]) -> str:
         # Slurm expands % in the name, and drops backslashes; the script redirects its own output anyway.
         output = "/dev/null" if "\\" in str(log) else str(log).replace("%", "%%")
         ours = ["--parsable", "--job-name=volproc", "--ntasks=1", "--no-requeue", "--open-mode=append"]

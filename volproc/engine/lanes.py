@@ -1,0 +1,119 @@
+"""The threads that fetch a task's blocks from daisy, and write them once they are computed.
+
+A worker computes in its main thread. While it does, the lane of the block before writes that one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from volproc.engine.attempt import Attempt, Station
+from volproc.errors import InputError
+from volproc.graph.grid import Grid
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
+_UNREACHABLE = 30  # seconds
+
+
+@dataclass(eq=False)
+class Offer:
+    """A block that a lane holds. The main thread sets `taken` when it is done with it."""
+
+    lanes: Lanes
+    attempt: Attempt
+    taken: threading.Event = field(default_factory=threading.Event)
+    then: Callable[[], None] | None = None  # what the lane does before it gives the block back
+
+
+class Lanes:
+    """The connections of one worker to one daisy task."""
+
+    def __init__(
+        self,
+        name: str,
+        address: tuple[str, int],
+        station: Station,
+        ahead: bool,
+        offer: Callable[[Offer], None],
+        fatal: Callable[[BaseException], NoReturn],
+    ) -> None:
+        self.station, self.closed = station, threading.Event()
+        self._name, self._address, self._ahead, self._offer, self._fatal = name, address, ahead, offer, fatal
+        # A worker asks for no more blocks than it is about to compute, so that it keeps none from the others.
+        self._asking = threading.Semaphore(1 + ahead)
+        self._reached = time.monotonic()
+        for _ in range(2 + ahead):
+            threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        pause = _SHORTEST_PAUSE
+        try:
+            while True:
+                self._asking.acquire()
+                client = self._client()
+                while client is not None and self._one_block(client):
+                    pause = _SHORTEST_PAUSE
+                    self._asking.acquire()
+                client = None  # it has to go in the thread that made it
+                # daisy dismisses a client when all blocks are out, though a lost one may come back.
+                closed = self.closed.wait(pause := min(2 * pause, _LONGEST_PAUSE))
+                self._asking.release()
+                if closed:
+                    return
+        except BaseException as error:
+            self._fatal(error)
+
+    def _client(self) -> Any:
+        from daisy import v2 as daisy
+
+        host, port = self._address
+        context = daisy.Context(hostname=host, port=port, task_id=self._name, worker_id=-1, logdir="")
+        try:
+            client = None if self.closed.is_set() else daisy.Client(context)
+        except OSError:
+            client = None
+        if client is not None and client.connected:
+            self._reached = time.monotonic()
+            return client
+        if not self.closed.is_set() and time.monotonic() - self._reached > _UNREACHABLE:
+            raise InputError(f"cannot reach the driver at {host}:{port}; give the run host= (--host)")
+        return None
+
+    def _one_block(self, client: Any) -> bool:
+        """Returns whether daisy gave a block. If so, the right to ask has been passed on."""
+        from daisy import v2 as daisy
+
+        given = False
+        with contextlib.suppress(OSError):  # the phase has ended
+            if not self.closed.is_set():
+                with client.acquire_block() as block:
+                    given = block is not None
+                    if given and self._handle(block):
+                        block.status = daisy.BlockStatus.FAILED  # which puts it back in the queue
+        self._reached = time.monotonic()
+        return given
+
+    def _handle(self, block: Any) -> bool:
+        """Returns whether the block should be tried again."""
+        try:
+            offer = Offer(self, Attempt(self.station, _index(self.station.stage.grid, block.write_roi.begin)))
+            if self._ahead:
+                offer.attempt.read_ahead()
+            self._offer(offer)
+            offer.taken.wait()
+            self._asking.release()
+            if offer.then is not None:
+                offer.then()
+        except BaseException as error:
+            self._fatal(error)
+        return offer.attempt.again
+
+
+def _index(grid: Grid, begin: Any) -> int:
+    """daisy's own block ids are sparse."""
+    return grid.index(tuple(at // size for at, size in zip(begin, (1, *grid.block), strict=True)))

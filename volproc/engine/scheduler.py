@@ -1,0 +1,152 @@
+"""daisy's server, in a process of its own: nothing but a signal can end one of its runs early.
+
+The driver sends a phase as a line of JSON. The process answers with its port, with daisy's counts
+as it goes, and with the end. It exits when the driver's end of the pipe closes.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import os
+import queue
+import sys
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from volproc.launch.processes import python_command, spawn
+
+if TYPE_CHECKING:
+    from volproc.engine.target import Task
+
+_FEW_THREADS = {"OPENBLAS_NUM_THREADS": "1", "TOKIO_WORKER_THREADS": "2"}
+_RETRIES = 2**30  # the ledger counts attempts; two blocks that fail for good could hang daisy
+
+
+def task_message(task: Task, name: str, links: list[str], timeout: float | None) -> dict[str, Any]:
+    grid = task.stage.grid
+    return {
+        "id": name,
+        "shape": [grid.times, *grid.shape],
+        "block": [1, *grid.block],
+        "halo": [0, *map(min, task.stage.halo, grid.block)],
+        "counts": grid.counts,
+        "skip": base64.b64encode(np.packbits(task.skipped()).tobytes()).decode(),
+        "links": links,
+        "timeout": timeout,
+    }
+
+
+class Scheduler:
+    """The driver's side."""
+
+    def __init__(self, log: Path) -> None:
+        self._process = spawn(python_command("volproc.engine.scheduler"), log, _FEW_THREADS, piped=True)
+        self._heard: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def start(self, host: str, tasks: list[dict[str, Any]]) -> None:
+        assert self._process.stdin is not None
+        try:
+            self._process.stdin.write(json.dumps({"host": host, "tasks": tasks}).encode() + b"\n")
+            self._process.stdin.flush()
+        except BrokenPipeError:
+            self._heard.put({"died": True})
+
+    def hear(self, seconds: float) -> dict[str, Any]:
+        """The next message, or an empty one after `seconds`."""
+        try:
+            return self._heard.get(timeout=seconds)
+        except queue.Empty:
+            return {}
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        assert self._process.stdin is not None
+        self._process.stdin.raw.close()  # type: ignore[attr-defined]
+
+    def _listen(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                if line.endswith(b"\n"):
+                    self._heard.put(json.loads(line))
+        self._heard.put({"died": True})
+
+
+class _Observer:
+    def on_start(self, states: Any) -> None:
+        import psutil
+
+        # daisy tells its port only to workers that it starts itself.
+        listening = [c for c in psutil.Process().net_connections("tcp") if c.status == psutil.CONN_LISTEN]
+        _say(port=listening[0].laddr.port)
+
+    def on_progress(self, states: Any) -> None:
+        _say(ready=sum(state.ready_count for state in states.values()))
+
+    def on_finish(self, states: Any) -> None:
+        return None
+
+
+def _pipeline(described: list[dict[str, Any]]) -> Any:
+    from daisy import v2 as daisy
+
+    tasks = {}
+    for each in described:
+        origin, halo = (0,) * len(each["shape"]), daisy.Coordinate(each["halo"])
+        write = daisy.Roi(origin, each["block"])
+        skip = np.unpackbits(np.frombuffer(base64.b64decode(each["skip"]), np.uint8)).view(bool)
+        tasks[each["id"]] = daisy.Task(
+            each["id"],
+            # The total ROI is what is read, and the default fit drops the blocks at the border.
+            daisy.Roi(origin, each["shape"]).grow(halo, halo),
+            write.grow(halo, halo),
+            write,
+            fit="shrink",
+            read_write_conflict=False,
+            max_retries=_RETRIES,
+            timeout=each["timeout"] or math.inf,  # None would mean ten minutes
+            skip_mask=skip[: math.prod(each["counts"])].reshape(each["counts"]),
+        )
+    edges = [(tasks[before], tasks[each["id"]]) for each in described for before in each["links"]]
+    return daisy.Pipeline(list(tasks.values()), edges)
+
+
+def _say(**message: Any) -> None:
+    os.write(1, json.dumps(message).encode() + b"\n")
+
+
+def _serve() -> None:
+    phases: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def listen() -> None:
+        for line in sys.stdin.buffer:
+            phases.put(line)
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    sys.stdout = sys.stderr
+    import psutil  # noqa: F401  (now, while the driver still prepares)
+    from daisy import logging as daisy_logging
+    from daisy import v2 as daisy
+
+    daisy_logging.set_log_basedir(None)
+    while True:
+        phase = json.loads(phases.get())
+        try:
+            pipeline = _pipeline(phase["tasks"])
+            daisy.run_blockwise(pipeline, progress=_Observer(), host=phase["host"], summary=False)
+        except Exception as error:
+            _say(error=str(error))
+        else:
+            _say(ended=True)
+
+
+if __name__ == "__main__":
+    _serve()
