@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -86,3 +87,10 @@ def mongod(tmp_path_factory):
 def db(request):
     """Each kind of ledger in turn, as a value for `db=`."""
     return None if request.param == "sqlite" else request.getfixturevalue("mongod").url
+
+
+@pytest.fixture
+def slurm():
+    """A running Slurm, as `scripts/test-slurm` starts it. Mark the test slurm."""
+    if not (os.environ.get("SLURM_CONF") and shutil.which("sbatch")):
+        pytest.skip("no Slurm for tests: start one with scripts/test-slurm")
