@@ -1,0 +1,48 @@
+"""Which tiles overlap, and where the tiles of a grid lie."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from volproc.algorithms.stitching.sampling import Array
+
+MIN_SCORE = 0.3  # empty overlaps score below 0.2
+SURE = 0.7  # the rivalry up to which a match needs no other to bear it out
+
+
+def overlapping_pairs(begin: Array, end: Array, limit: float = np.inf) -> Array | None:
+    """The (k, 2) pairs of boxes that share a voxel, sorted, the lower index first. None if over `limit`."""
+    axis = np.argmax(np.ptp(begin, axis=0) / (end - begin).max(0))
+    order = np.argsort(begin[:, axis], kind="stable")
+    begin, end = begin[order], end[order]
+    pairs = [np.empty((0, 2), np.intp)]
+    for first, stop in enumerate(np.searchsorted(begin[:, axis], end[:, axis])):
+        later = slice(first + 1, stop)
+        shared = np.minimum(end[first], end[later]) - np.maximum(begin[first], begin[later])
+        others = order[later][(shared > 1 - 1e-6).all(1)]
+        if (limit := limit - len(others)) < 0:
+            return None
+        pairs.append(np.stack([np.minimum(others, order[first]), np.maximum(others, order[first])], 1))
+    return np.unique(np.concatenate(pairs), axis=0)
+
+
+def grid_positions(cells: Array, shapes: Array, overlap: Array) -> Array:
+    """Whole-voxel positions of tiles in (n, ndim) `cells`. A row or column is as wide as its widest."""
+    positions = np.zeros(cells.shape)
+    for axis, (cell, length) in enumerate(zip(cells.T, shapes.T, strict=True)):
+        widths = np.zeros(cell.max() + 1)
+        np.maximum.at(widths, cell, length)
+        widths[widths == 0] = length.max()
+        steps = widths - overlap[axis] * np.median(length)
+        positions[:, axis] = np.round(steps.cumsum() - steps)[cell]
+    return positions
+
+
+def common_step(steps: Array, scores: Array, rivalries: Array, *, tolerance: Array) -> Array | None:
+    """The step between neighbours on which the convincing matches agree, if there is one."""
+    if not len(steps):
+        return None
+    weights = (scores >= MIN_SCORE) * (1 - rivalries)
+    agree = (np.abs(steps[:, None] - steps) <= tolerance).all(2) & (weights > 0)
+    support = agree @ weights
+    return np.median(steps[agree[support.argmax()]], axis=0) if support.max() >= 1 - SURE else None

@@ -1,0 +1,99 @@
+"""Measuring two tiles against each other, in bounded memory however large their overlap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from volproc.algorithms.stitching.correlation import best_shift
+from volproc.algorithms.stitching.patches import Patches, match_patches, refine_shift
+from volproc.algorithms.stitching.sampling import Array, binned, bins_for
+
+_SEARCH_VOXELS = 2**18
+_SEARCH_LENGTH = 256  # binned this far, a lens's distortion is about a voxel and does not blur the peak
+_CONVINCING = 0.5  # a rivalry at which no other scale is tried
+
+
+@dataclass(frozen=True)
+class Image:
+    """A tile that is read on demand. `read(begin, end, bins)` gives float32 means over whole bins."""
+
+    shape: Array
+    voxel_size: Array
+    read: Callable[[Array, Array, Array], Array]
+
+
+@dataclass(frozen=True)
+class Match:
+    """Where in the first tile the second one's first voxel lies, and how sure that is."""
+
+    shift: Array
+    score: float
+    rivalry: float
+    precision: Array  # for each axis, 1 / variance
+
+
+def search(a: Image, b: Image, low: Array, high: Array) -> Match | None:
+    """The best shift from `low` to `high`, to a fraction of a bin. None if nothing correlates."""
+    low, high = np.floor(low).astype(int), np.ceil(high).astype(int)
+    begin_a, end_a = low.clip(0), np.minimum(high + b.shape, a.shape)
+    begin_b, end_b = (-high).clip(0), np.minimum(a.shape - low, b.shape)
+    if (begin_a >= end_a).any() or (begin_b >= end_b).any():
+        return None
+    shape = np.maximum(end_a - begin_a, end_b - begin_b)
+    most = np.minimum(end_a - begin_a, end_b - begin_b)
+    fine = np.minimum(bins_for(shape, a.voxel_size, 8 * _SEARCH_VOXELS), most)
+    images = a.read(begin_a, end_a, fine), b.read(begin_b, end_b, fine)
+    usual = bins_for(shape // fine, a.voxel_size * fine, _SEARCH_VOXELS, _SEARCH_LENGTH)
+    coarse = usual * np.where(shape // fine // usual >= 32, 2, 1)
+    best, origin = None, begin_a - begin_b
+    # Fine detail shows best with no binning, and a faint or warped specimen with more.
+    for more in dict.fromkeys(tuple(np.minimum(k, most // fine)) for k in (usual, usual**0, coarse)):
+        bins = fine * more
+        small_a, small_b = (binned(image, more) for image in images)
+        found = best_shift(small_a, small_b, (low - origin) // bins, -((origin - high) // bins))
+        if found and (best is None or found[2] < best.rivalry):
+            best = Match(origin + found[0] * bins, found[1], found[2], 1 / bins**2)
+        if best and best.rivalry < _CONVINCING:
+            break
+    return best
+
+
+def refine(a: Image, b: Image, match: Match) -> Match:
+    """`match` to a small fraction of a voxel."""
+    overlap = _Overlap(a, b, match.shift)
+    displacement, information = refine_shift(*overlap.images, overlap.displacement)
+    precision = (
+        match.precision + 1 / np.linalg.inv(information + np.eye(len(a.shape))).diagonal() / overlap.bins**2
+    )
+    return Match(overlap.whole - displacement * overlap.bins, match.score, match.rivalry, precision)
+
+
+def correspondences(a: Image, b: Image, shift: Array, stride: Array) -> Patches | None:
+    """Points of `a`, each with the displacement to the point of `b` that shows the same."""
+    if (shift >= a.shape).any() or (shift <= -b.shape).any():
+        return None
+    overlap = _Overlap(a, b, shift)
+    bins = overlap.bins
+    found = match_patches(*overlap.images, overlap.displacement, np.maximum(stride / bins, 4))
+    return Patches(
+        overlap.begin + (found.points + 0.5) * bins - 0.5,
+        found.displacements * bins - overlap.whole,
+        found.information / np.outer(bins, bins),
+    )
+
+
+class _Overlap:
+    """What two tiles share at the whole-voxel shift nearest to `shift`."""
+
+    def __init__(self, a: Image, b: Image, shift: Array) -> None:
+        self.whole = np.round(shift).astype(int).clip(1 - b.shape, a.shape - 1)
+        self.begin, end = self.whole.clip(0), np.minimum(self.whole + b.shape, a.shape)
+        self.bins = bins_for(end - self.begin, a.voxel_size)
+        self.displacement = (self.whole - shift) / self.bins
+        self.images = (
+            a.read(self.begin, end, self.bins),
+            b.read(self.begin - self.whole, end - self.whole, self.bins),
+        )

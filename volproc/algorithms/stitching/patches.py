@@ -1,0 +1,206 @@
+"""Small displacements between two images of one shape that are nearly aligned, from their gradients.
+
+A displacement r says that `a[p]` shows what `b[p + r]` does. Each comes with its information: the
+inverse of its covariance, which is 0 along an edge and where there is nothing to see.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+
+from volproc.algorithms.stitching.sampling import Array, along, binned, sample_lattice, sample_points
+
+_BEST_PRECISION = 0.03  # voxels; no patch is trusted more, however clean
+_MIN_SCORE = 0.5
+_MAX_STRAY = 2.0  # voxels from what the neighbours say
+_COARSEST = 96  # voxels along the longest axis at which the pyramid ends
+_SLAB = 2**18
+
+
+@dataclass(frozen=True)
+class Patches:
+    """Displacements at points. Shapes are (..., ndim), and (..., ndim, ndim) for the information."""
+
+    points: Array
+    displacements: Array
+    information: Array
+
+
+def refine_shift(a: Array, b: Array, shift: Array) -> tuple[Array, Array]:
+    """Gauss-Newton from a displacement of under a voxel or so: the best common one, and its information."""
+    a, b = _smoothed(a), _smoothed(b)
+    counts, eye = _counts(a.shape, 16), np.eye(a.ndim)
+    for _ in range(8):
+        at = [np.arange(n) + s for n, s in zip(a.shape, shift, strict=True)]
+        step = _measure(a, sample_lattice(b, at), _inside(a.shape, _open_mesh(at)), counts)
+        information = step.information.reshape(-1, *eye.shape).sum(0)
+        pull = _times(step.information, step.displacements).reshape(-1, a.ndim).sum(0)
+        change = np.linalg.solve(information + eye, pull).clip(-1, 1)
+        shift = shift + change
+        if np.abs(change).max() < 0.03:  # what is left is about a tenth of the last step
+            break
+    return shift, information
+
+
+def match_patches(a: Array, b: Array, shift: Array, stride: Array) -> Patches:
+    """The displacement of each patch of about `stride` voxels that can be trusted, from coarse to fine."""
+    counts = _counts(a.shape, stride)
+    centres = _centres(a.shape, counts)
+    field = np.zeros((a.ndim, *counts), np.float32) + along(shift, 0, a.ndim + 1).astype(np.float32)
+    for bins in _pyramid(np.array(a.shape)):
+        small_a, small_b = _smoothed(binned(a, bins)), _smoothed(binned(b, bins))
+        finest = bins.max() == 1
+        here = counts if finest else _counts(small_a.shape, np.maximum(stride / bins, 8))
+        scale = along(bins, 0, a.ndim + 1).astype(np.float32)
+        voxels = [np.arange(n) * size + (size - 1) / 2 for n, size in zip(small_a.shape, bins, strict=True)]
+        nodes = [(at - (size - 1) / 2) / size for at, size in zip(centres, bins, strict=True)]
+        for turns_left in (3, 2, 1, 0):
+            at = sample_lattice(field / scale, _in_patches(voxels, a.shape, counts))
+            step = _measure(small_a, *_displaced(small_b, at), here)
+            change = _consensus(step.displacements.clip(-2, 2), step.information)
+            settled = _rms(change, step.information) < 0.25
+            if finest and (settled or not turns_left):
+                break
+            field += scale * sample_lattice(
+                np.moveaxis(change, -1, 0), _in_patches(nodes, small_a.shape, here)
+            )
+            if settled:
+                break
+    stray = step.displacements - change
+    trace = np.trace(step.information, axis1=-2, axis2=-1)
+    keep = (trace > 0) & ((stray * _times(step.information, stray)).sum(-1) <= _MAX_STRAY**2 * trace / a.ndim)
+    displacements = np.moveaxis(field, 0, -1) + step.displacements
+    return Patches(step.points[keep], displacements[keep], step.information[keep])
+
+
+def _pyramid(shape: Array) -> list[Array]:
+    """Bins from coarse to fine. A thin axis stops early."""
+    levels = [np.ones(len(shape), int)]
+    while (shape // levels[0]).max() > _COARSEST:
+        levels.insert(0, levels[0] * np.where(shape // levels[0] >= 24, 2, 1))
+    return levels
+
+
+def _smoothed(data: Array) -> Array:
+    data = data - np.float32(data.mean())
+    return ndimage.gaussian_filter(data / (np.abs(data).max() or 1), 1, radius=2)
+
+
+def _counts(shape: tuple[int, ...], stride: Array | int) -> tuple[int, ...]:
+    """How many patches of equal size, none of them empty, cover `shape`."""
+    size = np.ceil(shape / np.maximum(np.round(np.divide(shape, stride)), 1))
+    return tuple(np.ceil(shape / size).astype(int).tolist())
+
+
+def _centres(shape: tuple[int, ...], counts: tuple[int, ...]) -> list[Array]:
+    return [(np.arange(k) + 0.5) * -(-n // k) - 0.5 for n, k in zip(shape, counts, strict=True)]
+
+
+def _in_patches(voxels: list[Array], shape: tuple[int, ...], counts: tuple[int, ...]) -> list[Array]:
+    """Voxel coordinates as coordinates on the lattice of patch centres."""
+    return [(at + 0.5) / -(-n // k) - 0.5 for at, n, k in zip(voxels, shape, counts, strict=True)]
+
+
+def _open_mesh(vectors: list[Array]) -> list[Array]:
+    return [along(vector, axis, len(vectors)) for axis, vector in enumerate(vectors)]
+
+
+def _inside(shape: tuple[int, ...], sampled: list[Array]) -> Array:
+    """Where neither image is near its edge, at which the smoothing pulls toward no displacement."""
+    inside = np.ones(shape, bool)
+    for n, own, other in zip(shape, _open_mesh([np.arange(n) for n in shape]), sampled, strict=True):
+        middle, margin = (n - 1) / 2, min(2, (n - 1) // 4)
+        inside &= (np.abs(own - middle) <= middle - margin) & (
+            np.abs(other - middle) <= middle - margin + 0.5
+        )
+    return inside
+
+
+def _displaced(b: Array, field: Array) -> tuple[Array, Array]:
+    """`b` seen through a displacement for each voxel, and where that is of use."""
+    at = [part + own for part, own in zip(field, np.indices(b.shape, np.float32, sparse=True), strict=True)]
+    inside = _inside(b.shape, at)
+    return sample_points(b, [p.clip(0, n - 1, out=p) for p, n in zip(at, b.shape, strict=True)]), inside
+
+
+def _measure(a: Array, b: Array, inside: Array, counts: tuple[int, ...]) -> Patches:
+    """One Gauss-Newton step for each patch, with an offset of its own and the gain of its neighbourhood."""
+    gram, voxels = _grams(a, b, inside, counts)
+    of_a, of_b = slice(2, 2 + a.ndim), slice(2 + a.ndim, None)
+    aa, bb, ab = gram[..., 0, 0] + 1e-20, gram[..., 1, 1] + 1e-20, gram[..., 0, 1]
+    box = np.ones((3,) * a.ndim)
+    gain = np.sqrt(ndimage.correlate(aa, box, mode="constant") / ndimage.correlate(bb, box, mode="constant"))
+    g = gain[..., None, None]
+    # The product of the two images' gradients leaves out their noise, which would pass for structure.
+    hessian = g * (gram[..., of_a, of_b] + gram[..., of_b, of_a]) / 2
+    with_noise = (gram[..., of_a, of_a] + g**2 * gram[..., of_b, of_b] + 2 * hessian) / 4
+    slopes = (gram[..., of_a, :2] + g * gram[..., of_b, :2]) / 2
+    strength, directions = np.linalg.eigh(hessian)
+    pull = np.einsum("...ij,...i->...j", directions, slopes[..., 0] - gain[..., None] * slopes[..., 1])
+    spread = np.einsum("...ik,...ij,...jk->...k", directions, with_noise, directions)
+    seen = (strength > 0.25 * spread) & (strength > 1e-4 * strength[..., -1:]) & (strength > 1e-12)
+    seen &= ((ab > _MIN_SCORE * np.sqrt(aa * bb)) & (voxels >= 3**a.ndim))[..., None]
+    step = np.divide(pull, strength, out=np.zeros_like(pull), where=seen)
+    unexplained = aa - 2 * gain * ab + gain**2 * bb - (step * pull).sum(-1)
+    # Smoothed noise is alike over about 3.5 voxels along each axis.
+    noise = (np.maximum(unexplained, 1e-6 * aa) / np.maximum(voxels, 1) * 3.5**a.ndim)[..., None]
+    variance = np.divide(noise * spread, strength**2, out=np.full_like(pull, np.inf), where=seen)
+    weight = 1 / (variance + _BEST_PRECISION**2)
+    points = np.stack(np.meshgrid(*_centres(a.shape, counts), indexing="ij"), -1)
+    return Patches(points, _times(directions, step), (directions * weight[..., None, :]) @ directions.mT)
+
+
+def _grams(a: Array, b: Array, inside: Array, counts: tuple[int, ...]) -> tuple[Array, Array]:
+    """For each patch, the centred products of (a, b, a's gradient, b's gradient), and its voxels."""
+    size = [-(-n // k) for n, k in zip(a.shape, counts, strict=True)]
+    rows, grams, voxels = 2 + 2 * a.ndim, [], []
+    thickness = size[0] * max(1, _SLAB // (a[0].size * size[0]))
+    for first in range(0, len(a), thickness):  # slabs stay in the cache
+        last = min(first + thickness, len(a))
+        layers = (-(-(last - first) // size[0]), *counts[1:])
+        stack = np.zeros((rows + 1, *np.multiply(layers, size)), np.float32)
+        used = stack[(slice(None), slice(last - first), *map(slice, a.shape[1:]))]
+        used[0], used[1], used[-1] = a[first:last], b[first:last], inside[first:last]
+        for row, image in ((2, a), (2 + a.ndim, b)):
+            _gradient(image, first, last, used[row : row + a.ndim])
+        split = stack.reshape(rows + 1, *np.stack([layers, size], 1).ravel())
+        order = (*range(1, split.ndim, 2), 0, *range(2, split.ndim, 2))
+        patches = split.transpose(order).reshape(*layers, rows + 1, -1)
+        values, mask = patches[..., :-1, :], patches[..., -1:, :]
+        count = mask.sum(-1, keepdims=True)
+        values -= values @ mask.mT / np.maximum(count, 1)
+        values *= mask
+        grams.append(values @ values.mT)
+        voxels.append(count[..., 0, 0])
+    return np.concatenate(grams).astype(np.float64), np.concatenate(voxels)
+
+
+def _gradient(image: Array, first: int, last: int, out: Array) -> None:
+    """Differences for the planes from `first` to `last`: central, but one-sided at the edges."""
+    begin = max(first - 1, 0)
+    slab = image[begin : last + 1]
+    for axis in np.flatnonzero(np.greater(slab.shape, 1)):
+        out[axis] = np.gradient(slab, axis=axis)[first - begin : last - begin]
+
+
+def _consensus(displacements: Array, information: Array) -> Array:
+    """A smooth field through the displacements. Where there are none, those further off decide."""
+    ndim = displacements.shape[-1]
+    pull, field = _times(information, displacements), np.zeros_like(displacements)
+    for sigma in (4, 0.8):
+        near = ndimage.gaussian_filter(information, sigma, axes=range(ndim), truncate=2.5) + np.eye(ndim)
+        towards = ndimage.gaussian_filter(pull, sigma, axes=range(ndim), truncate=2.5) + field
+        field = np.linalg.solve(near, towards[..., None])[..., 0]
+    return field.astype(np.float32)
+
+
+def _times(matrices: Array, vectors: Array) -> Array:
+    return np.einsum("...ij,...j->...i", matrices, vectors)
+
+
+def _rms(vectors: Array, information: Array) -> float:
+    weight = np.trace(information, axis1=-2, axis2=-1) > 0
+    return float(np.sqrt(np.square(vectors[weight]).sum() / max(weight.sum(), 1)))
