@@ -19,7 +19,7 @@ from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
-from volproc.ops.segment.model import Model
+from volproc.ops.segment.segmenter import Segmenter
 from volproc.storage.files import replacing
 
 _BATCH = 2**18  # rows of the blocks' tables that are worked on at once
@@ -34,11 +34,13 @@ class Merging:
     min_size: int = 0
 
     @classmethod
-    def checked(cls, model: Model, merge: Any, min_iou: Any, min_size: Any) -> Merging:
+    def checked(cls, segmenter: Segmenter, merge: Any, min_iou: Any, min_size: Any) -> Merging:
+        model = segmenter.model
         if not 0 <= checks.real("min_iou", min_iou) <= 1:
             raise InputError(f"min_iou must be from 0 to 1, not {min_iou}")
         merge = model.merge if merge is None else checks.one_of("merge", merge, ("best", "any"))
-        return cls(merge, float(min_iou), max(checks.whole("min_size", min_size), model.min_size))
+        least = model.least_size(segmenter.source.meta.voxel_size)
+        return cls(merge, float(min_iou), max(checks.whole("min_size", min_size), least))
 
 
 class Agglomerate(Stage):

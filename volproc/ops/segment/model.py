@@ -111,6 +111,10 @@ class Model(ABC):
         """Whether each label within the rim is sure to be a piece of one object of the whole volume."""
         return False
 
+    def least_size(self, voxel_size: tuple[float, ...]) -> int:
+        """`min_size`, for a model whose own depends on the voxels."""
+        return self.min_size
+
     def check(self, shape: tuple[int, ...], channels: int | None, owner: object) -> None:
         """Raise `InputError` if it cannot segment `owner`, which has this spatial shape.
 
@@ -157,7 +161,7 @@ class Model(ABC):
         self.preflight()
         statistics = self.statistics(patch.histograms()) if self.wants_statistics else Statistics()
         with contextmanager(self.load)(Setting(sizes, self.halo(sizes), statistics)) as predict:
-            return renumber(predict(patch), self.min_size)[0]
+            return renumber(predict(patch), self.least_size(sizes))[0]
 
 
 def diameter_halo(diameter: float, voxel_size: tuple[float, ...]) -> tuple[int, ...]:

@@ -66,7 +66,7 @@ def segment(
         Stands in the recipe for the code of your functions and the values that they capture.
     """
     segmenter = Segmenter(source, model, halo=halo, mask=mask, preprocess=preprocess, version=version)
-    merging = Merging.checked(segmenter.model, merge, min_iou, min_size)
+    merging = Merging.checked(segmenter, merge, min_iou, min_size)
     needs = None if needs is None else checks.one_of("needs", needs, RESOURCES)
     if needs == "cpu" and segmenter.model.needs == "gpu":
         raise InputError(f"needs='cpu', but {segmenter.model} was asked to use a GPU")
