@@ -60,16 +60,17 @@ def _divided(block: tuple[int, ...], free: list[bool], target: int) -> tuple[int
     """Cut the longest side until the piece is small. A `free` side spans the volume, so any length does."""
     chunk = list(block)
     while (size := math.prod(chunk)) > target:
-        cuts = [
-            1 << (n - 1).bit_length() - 1 if any_ and n > 1 else _part(n)
-            for n, any_ in zip(chunk, free, strict=True)
-        ]
+        cuts = [_power_below(n) if any_ and n > 1 else _part(n) for n, any_ in zip(chunk, free, strict=True)]
         able = [axis for axis, cut in enumerate(cuts) if cut >= _SHORTEST]
         if not able and size <= _TOLERATED:
             break
         axis = max(able, key=lambda a: chunk[a]) if able else next(a for a, n in enumerate(chunk) if n > 1)
         chunk[axis] = cuts[axis]
     return tuple(chunk)
+
+
+def _power_below(n: int) -> int:
+    return 2 ** ((n - 1).bit_length() - 1)
 
 
 def _part(n: int) -> int:

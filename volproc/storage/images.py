@@ -17,6 +17,17 @@ from volproc.storage.reader import Reader
 from volproc.storage.stated import LISTED, Request, coarser, interpret, parsing, several_images
 
 
+class Unfinished(InputError):
+    """An output of ours that has no array to open yet."""
+
+    def __init__(self, path: str, record: Json) -> None:
+        super().__init__(path, record)
+        self.path, self.record = path, record
+
+    def __str__(self) -> str:
+        return f"{self.path} is unfinished; continue it with vp.run or `volproc resume`"
+
+
 def find_node(path: str) -> Node | None:
     """`read_node`, and also the N5 groups that are no more than a folder."""
     in_n5 = any(place.lower().endswith(".n5") for place in (path, *places.ancestors(path)))
@@ -183,4 +194,4 @@ def _children(group: Node) -> Iterator[Node]:
 def _require_complete(group: Node, key: str) -> None:
     record = group.attributes.get(key)
     if isinstance(record, dict) and not record.get("complete"):
-        raise InputError(f"{group.path} is unfinished; continue it with vp.run or `volproc resume`")
+        raise Unfinished(group.path, record)
