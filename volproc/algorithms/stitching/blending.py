@@ -14,14 +14,15 @@ import numpy as np
 
 from volproc.algorithms.casting import cast_exactly
 from volproc.algorithms.stitching.mesh import displacement, in_nodes, node_points
-from volproc.algorithms.stitching.sampling import Array, along, sample_lattice, sample_points
+from volproc.algorithms.stitching.sampling import Array, along, sample_lattice
+from volproc.algorithms.stitching.warping import Lookup
 
 BLENDS = ("feather", "max", "nearest")
 _WHOLE = 2e-3  # a position this near to a whole voxel is taken as whole
 Reader = Callable[[Array, Array], Array]  # from a tile's `begin` and `end` to its voxels, channels first
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Warp:
     """A mesh over a tile of `shape`, for a level whose voxel p is that tile's `p * factor + offset`."""
 
@@ -36,25 +37,28 @@ class Warp:
         far = [part.take(-1, axis).max() for axis, part in enumerate(self.mesh)]
         return near / self.factor, far / self.factor
 
-    def undo(self, placed: list[Array]) -> Array:
-        """The (ndim, ...) displacements that lead back from a lattice of warped coordinates."""
-        inverse, margin, steps = self._inverse
+    def undo(self, placed: list[Array], box: Array) -> Lookup:
+        """The way back into the tile from a lattice of warped coordinates."""
+        inverse, margin, steps = _inverse(self)
         spans = zip(placed, self.factor, self.offset + margin, steps, strict=True)
-        return sample_lattice(inverse, [(at * factor + offset) * step for at, factor, offset, step in spans])
+        return Lookup(
+            inverse, [(at * factor + offset) * step for at, factor, offset, step in spans], placed, box
+        )
 
-    @functools.cached_property
-    def _inverse(self) -> tuple[Array, Array, Array]:
-        """The inverse mesh, twice as fine and wider by a margin; that margin; and its nodes per voxel."""
-        margin = np.ceil(np.abs(self.mesh).reshape(len(self.mesh), -1).max(1))
-        shape, counts = self.shape + 2 * margin, 2 * np.array(self.mesh.shape[1:]) + 1
-        points = node_points(shape, counts) - margin
-        back = np.zeros_like(points)
-        for _ in range(20):
-            before, back = back, -displacement(self.mesh, self.shape, points + back)
-            if np.abs(back - before).max() < 0.01:
-                break
-        inverse = (back / self.factor).T.reshape(-1, *counts).astype(np.float32, order="C")
-        return inverse, margin, in_nodes(shape, counts)
+
+@functools.lru_cache(64)
+def _inverse(warp: Warp) -> tuple[Array, Array, Array]:
+    """The inverse mesh, twice as fine and wider by a margin; that margin; and its nodes per voxel."""
+    margin = np.ceil(np.abs(warp.mesh).reshape(len(warp.mesh), -1).max(1))
+    shape, counts = warp.shape + 2 * margin, 2 * np.array(warp.mesh.shape[1:]) + 1
+    points = node_points(shape, counts) - margin
+    back = np.zeros_like(points)
+    for _ in range(20):
+        before, back = back, -displacement(warp.mesh, warp.shape, points + back)
+        if np.abs(back - before).max() < 0.01:
+            break
+    inverse = (back / warp.factor).T.reshape(-1, *counts).astype(np.float32, order="C")
+    return inverse, margin, in_nodes(shape, counts)
 
 
 @dataclass(frozen=True)
@@ -98,11 +102,7 @@ def blend_tiles(
     for tile, read in tiles:
         first, last = tile.box()
         first, last = np.maximum(first, begin), np.minimum(last, begin + total.shape)
-        at = _coordinates(tile, first, last)
-        weight = _weight(at, tile.shape)
-        if not weight.any():
-            continue
-        values = _sample(tile, read, at, None if exact else working)
+        values, weight = _sample(tile, read, first, last, None if exact else working)
         region = tuple(map(slice, first - begin, last - begin))
         so_far, seen = fused[(slice(None), *region)], total[region]
         if blend == "feather":
@@ -115,38 +115,37 @@ def blend_tiles(
         out[...] = fused if out.dtype.kind == "f" else np.rint(fused, out=fused)
 
 
-def _coordinates(tile: Placed, first: Array, last: Array) -> list[Array]:
-    """For each axis, where in the tile the fused voxels lie, as an array that broadcasts over them."""
-    vectors = [np.arange(b, e) - p for b, e, p in zip(first, last, tile.position, strict=True)]
-    at = [along(vector, axis, len(vectors)) for axis, vector in enumerate(vectors)]
-    if tile.warp is None:
-        return at
-    return [back + own.astype(np.float32) for back, own in zip(tile.warp.undo(vectors), at, strict=True)]
-
-
-def _weight(at: list[Array], shape: Array) -> Array:
-    ramps = []
-    for coordinate, n in zip(at, shape.tolist(), strict=True):
-        # The nudge gives a voxel exactly on a face to the tile that begins there.
-        ramp = np.minimum(coordinate + 0.5 + 1e-6, n - 0.5 - coordinate).astype(np.float32, copy=False)
-        ramps.append(np.maximum(ramp, 0, out=ramp))
-    return functools.reduce(np.multiply, ramps)
-
-
-def _sample(tile: Placed, read: Reader, at: list[Array], dtype: np.dtype[Any] | None) -> Array:
-    """The tile's values at `at`: interpolated as `dtype`, or else those of the nearest voxels."""
+def _sample(
+    tile: Placed, read: Reader, first: Array, last: Array, dtype: np.dtype[Any] | None
+) -> tuple[Array, Array]:
+    """The tile's values and weights on a box of fused voxels: interpolated as `dtype`, else the nearest."""
+    at = [np.arange(b, e) - p for b, e, p in zip(first, last, tile.position, strict=True)]
+    # The nudge gives a voxel exactly on a face to the tile that begins there.
+    box = np.array([np.full(len(at), -0.5 - 1e-6), tile.shape - 0.5])
+    if tile.warp is not None:
+        lookup = tile.warp.undo(at, box)
+        data, begin = _read(tile, read, *lookup.bounds(), dtype)
+        return lookup.nearest(data, begin) if dtype is None else lookup.linear(data, begin)
+    ramps = [
+        np.minimum(own - low, high - own).astype(np.float32) for own, low, high in zip(at, *box, strict=True)
+    ]
+    weight = functools.reduce(np.multiply, [along(ramp, axis, len(at)) for axis, ramp in enumerate(ramps)])
     if dtype is None:
-        at = [np.floor(coordinate + 0.5) for coordinate in at]
-    at = [coordinate.clip(0, n - 1) for coordinate, n in zip(at, tile.shape.tolist(), strict=True)]
-    begin = np.array([int(coordinate.min()) for coordinate in at])
-    data = read(begin, np.array([int(np.ceil(coordinate.max())) + 1 for coordinate in at]))
+        begin = np.floor(first - tile.position + 0.5).astype(int).clip(0, tile.shape - (last - first))
+        return read(begin, begin + last - first), weight
+    data, begin = _read(tile, read, first - tile.position, last - 1 - tile.position, dtype)
+    return sample_lattice(data, at, begin), weight
+
+
+def _read(
+    tile: Placed, read: Reader, low: Array, high: Array, dtype: np.dtype[Any] | None
+) -> tuple[Array, Array]:
+    """The tile's voxels around the coordinates from `low` to `high`, and where they begin."""
+    begin, last = np.array([np.floor(low), np.ceil(high)], int).clip(0, tile.shape - 1)
+    data = read(begin, last + 1)
     if dtype is not None:
         data = cast_exactly(data, dtype) if data.itemsize == 8 else data.astype(dtype)
-    if tile.warp is None:
-        return data if dtype is None else sample_lattice(data, [part.ravel() for part in at], begin)
-    if dtype is None:
-        return data[(slice(None), *(part.astype(np.intp) - b for part, b in zip(at, begin, strict=True)))]
-    return np.stack([sample_points(channel, at, begin) for channel in data])
+    return data, begin
 
 
 def _average(mean: Array, total: Array, values: Array, weight: Array) -> None:

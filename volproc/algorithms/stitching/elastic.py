@@ -52,12 +52,15 @@ def fit_meshes(
         rigid = system.error(nodes, held_out)
         if rigid <= _WORTH_IT and not always:
             return Fit({}, rigid, None)
-        nodes = system.fit(nodes, ~held_out, rounds=2)
+        nodes = system.fit(nodes, ~held_out, steps=30, warm=False)
+        if system.error(nodes, held_out) < 0.95 * rigid:
+            nodes = system.fit(nodes, ~held_out, steps=40, warm=True)
         elastic = system.error(nodes, held_out)
         errors, helps = (rigid, elastic), elastic < 0.85 * rigid and rigid - elastic > _WORTH_IT
     if not (helps or always):
         return Fit({}, *errors)
-    nodes = system.fit(nodes, np.ones(len(held_out), bool), rounds=2, warm=errors[0] is not None)
+    nodes = system.fit(nodes, np.ones(len(held_out), bool), steps=40, warm=errors[0] is not None)
+    nodes = system.fit(nodes, np.ones(len(held_out), bool), steps=120, warm=True)
     parts = np.split(nodes.astype(np.float32), system.starts[1:-1])
     meshes = [
         np.ascontiguousarray(part.T).reshape(-1, *n) for part, n in zip(parts, system.counts, strict=True)
@@ -95,20 +98,18 @@ class _System:
         trace = np.trace(self.information, axis1=1, axis2=2) / nodes.shape[1]
         return float(np.sqrt(np.median((self._misfit(nodes) / trace)[which])))
 
-    def fit(self, nodes: Array, which: Array, rounds: int, warm: bool = False) -> Array:
+    def fit(self, nodes: Array, which: Array, *, steps: int, warm: bool) -> Array:
         """Reweighted from `nodes`, so that patches far from the others' consensus count for little."""
-        for turn in range(rounds):
-            misfit = self._misfit(nodes)
-            scale = max(9 * np.median(misfit[which]), 9)
-            weights = which / (1 + misfit / scale) ** (2 if warm or turn else 1)
-            nodes = self._solve(nodes, self.information * weights[:, None, None])
-        return nodes
+        misfit = self._misfit(nodes)
+        scale = max(9 * np.median(misfit[which]), 9)
+        weights = which / (1 + misfit / scale) ** (2 if warm else 1)
+        return self._solve(nodes, self.information * weights[:, None, None], steps)
 
     def _misfit(self, nodes: Array) -> Array:
         left = self.gaps - self.spread @ nodes
         return np.einsum("ni,nij,nj->n", left, self.information, left).clip(0)
 
-    def _solve(self, nodes: Array, information: Array) -> Array:
+    def _solve(self, nodes: Array, information: Array, steps: int) -> Array:
         def gathered(gaps: Array) -> Array:
             return self.spread.T @ np.einsum("nij,nj->ni", information, gaps)
 
@@ -121,7 +122,7 @@ class _System:
         operator = linalg.LinearOperator(jacobi.shape, apply, dtype=float)
         # What is still unsettled after these many steps is a slow drift far from any seam.
         found, _ = linalg.cg(
-            operator, gathered(self.gaps).ravel(), nodes.ravel(), rtol=1e-4, maxiter=150, M=jacobi
+            operator, gathered(self.gaps).ravel(), nodes.ravel(), rtol=1e-4, maxiter=steps, M=jacobi
         )
         return found.reshape(nodes.shape)
 

@@ -30,8 +30,10 @@ def node_weights(points: Array, shape: Array, counts: Array) -> tuple[Array, Arr
 
 def displacement(mesh: Array, shape: Array, points: Array) -> Array:
     """The warp at (k, ndim) points. `mesh` is (ndim, *nodes)."""
-    nodes, weights = node_weights(points, shape, np.array(mesh.shape[1:]))
-    return (mesh.reshape(len(mesh), -1)[:, nodes] * weights).sum(2).T
+    from scipy import ndimage
+
+    at = (points * in_nodes(shape, np.array(mesh.shape[1:]))).T
+    return np.stack([ndimage.map_coordinates(part, at, float, order=1, mode="nearest") for part in mesh], 1)
 
 
 def node_points(shape: Array, counts: Array) -> Array:

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from volproc.algorithms.stitching.sampling import Array, along, binned, sample_lattice, sample_points
+from volproc.algorithms.stitching.sampling import Array, along, binned, sample_lattice
+from volproc.algorithms.stitching.warping import Lookup, in_3d
 
 _BEST_PRECISION = 0.03  # voxels; no patch is trusted more, however clean
 _MIN_SCORE = 0.5
 _MAX_STRAY = 2.0  # voxels from what the neighbours say
 _COARSEST = 96  # voxels along the longest axis at which the pyramid ends
-_SLAB = 2**18
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ def refine_shift(a: Array, b: Array, shift: Array) -> tuple[Array, Array]:
     a, b = _smoothed(a), _smoothed(b)
     counts, eye = _counts(a.shape, 16), np.eye(a.ndim)
     for _ in range(8):
-        at = [np.arange(n) + s for n, s in zip(a.shape, shift, strict=True)]
-        step = _measure(a, sample_lattice(b, at), _inside(a.shape, _open_mesh(at)), counts)
+        step = _measure(a, b, along(shift, 0, a.ndim + 1), [np.zeros(n) for n in a.shape], counts)
         information = step.information.reshape(-1, *eye.shape).sum(0)
         pull = _times(step.information, step.displacements).reshape(-1, a.ndim).sum(0)
         change = np.linalg.solve(information + eye, pull).clip(-1, 1)
         shift = shift + change
-        if np.abs(change).max() < 0.03:  # what is left is about a tenth of the last step
+        # What is left is about a tenth of the last step; and of a warped overlap, no shift is exact.
+        if np.abs(change).max() < max(0.03, 0.2 * _rms(step.displacements - change, step.information)):
             break
     return shift, information
 
@@ -58,8 +58,7 @@ def match_patches(a: Array, b: Array, shift: Array, stride: Array) -> Patches:
         voxels = [np.arange(n) * size + (size - 1) / 2 for n, size in zip(small_a.shape, bins, strict=True)]
         nodes = [(at - (size - 1) / 2) / size for at, size in zip(centres, bins, strict=True)]
         for turns_left in (3, 2, 1, 0):
-            at = sample_lattice(field / scale, _in_patches(voxels, a.shape, counts))
-            step = _measure(small_a, *_displaced(small_b, at), here)
+            step = _measure(small_a, small_b, field / scale, _in_patches(voxels, a.shape, counts), here)
             change = _consensus(step.displacements.clip(-2, 2), step.information)
             settled = _rms(change, step.information) < 0.25
             if finest and (settled or not turns_left):
@@ -104,31 +103,9 @@ def _in_patches(voxels: list[Array], shape: tuple[int, ...], counts: tuple[int, 
     return [(at + 0.5) / -(-n // k) - 0.5 for at, n, k in zip(voxels, shape, counts, strict=True)]
 
 
-def _open_mesh(vectors: list[Array]) -> list[Array]:
-    return [along(vector, axis, len(vectors)) for axis, vector in enumerate(vectors)]
-
-
-def _inside(shape: tuple[int, ...], sampled: list[Array]) -> Array:
-    """Where neither image is near its edge, at which the smoothing pulls toward no displacement."""
-    inside = np.ones(shape, bool)
-    for n, own, other in zip(shape, _open_mesh([np.arange(n) for n in shape]), sampled, strict=True):
-        middle, margin = (n - 1) / 2, min(2, (n - 1) // 4)
-        inside &= (np.abs(own - middle) <= middle - margin) & (
-            np.abs(other - middle) <= middle - margin + 0.5
-        )
-    return inside
-
-
-def _displaced(b: Array, field: Array) -> tuple[Array, Array]:
-    """`b` seen through a displacement for each voxel, and where that is of use."""
-    at = [part + own for part, own in zip(field, np.indices(b.shape, np.float32, sparse=True), strict=True)]
-    inside = _inside(b.shape, at)
-    return sample_points(b, [p.clip(0, n - 1, out=p) for p, n in zip(at, b.shape, strict=True)]), inside
-
-
-def _measure(a: Array, b: Array, inside: Array, counts: tuple[int, ...]) -> Patches:
-    """One Gauss-Newton step for each patch, with an offset of its own and the gain of its neighbourhood."""
-    gram, voxels = _grams(a, b, inside, counts)
+def _measure(a: Array, b: Array, field: Array, nodes: list[Array], counts: tuple[int, ...]) -> Patches:
+    """One Gauss-Newton step from `field` for each patch, with its own offset and its neighbourhood's gain."""
+    gram, voxels = _grams(a, *_displaced(b, field, nodes), counts)
     of_a, of_b = slice(2, 2 + a.ndim), slice(2 + a.ndim, None)
     aa, bb, ab = gram[..., 0, 0] + 1e-20, gram[..., 1, 1] + 1e-20, gram[..., 0, 1]
     box = np.ones((3,) * a.ndim)
@@ -153,37 +130,28 @@ def _measure(a: Array, b: Array, inside: Array, counts: tuple[int, ...]) -> Patc
     return Patches(points, _times(directions, step), (directions * weight[..., None, :]) @ directions.mT)
 
 
+def _displaced(b: Array, field: Array, nodes: list[Array]) -> tuple[Array, Array]:
+    """`b` seen through `field`, and where neither image is near its edge, which smoothing distorts."""
+    last = np.subtract(b.shape, 1)
+    margin = np.minimum(2, last // 4)
+    box = np.array([margin - 0.5, last - margin + 0.5])
+    values, depth = Lookup(field, nodes, [np.arange(n) for n in b.shape], box).linear(b[None], 0 * last)
+    inside, core = np.zeros(b.shape, bool), tuple(map(slice, margin, last - margin + 1))
+    inside[core] = depth[core] > 0
+    return values[0], inside
+
+
 def _grams(a: Array, b: Array, inside: Array, counts: tuple[int, ...]) -> tuple[Array, Array]:
     """For each patch, the centred products of (a, b, a's gradient, b's gradient), and its voxels."""
-    size = [-(-n // k) for n, k in zip(a.shape, counts, strict=True)]
-    rows, grams, voxels = 2 + 2 * a.ndim, [], []
-    thickness = size[0] * max(1, _SLAB // (a[0].size * size[0]))
-    for first in range(0, len(a), thickness):  # slabs stay in the cache
-        last = min(first + thickness, len(a))
-        layers = (-(-(last - first) // size[0]), *counts[1:])
-        stack = np.zeros((rows + 1, *np.multiply(layers, size)), np.float32)
-        used = stack[(slice(None), slice(last - first), *map(slice, a.shape[1:]))]
-        used[0], used[1], used[-1] = a[first:last], b[first:last], inside[first:last]
-        for row, image in ((2, a), (2 + a.ndim, b)):
-            _gradient(image, first, last, used[row : row + a.ndim])
-        split = stack.reshape(rows + 1, *np.stack([layers, size], 1).ravel())
-        order = (*range(1, split.ndim, 2), 0, *range(2, split.ndim, 2))
-        patches = split.transpose(order).reshape(*layers, rows + 1, -1)
-        values, mask = patches[..., :-1, :], patches[..., -1:, :]
-        count = mask.sum(-1, keepdims=True)
-        values -= values @ mask.mT / np.maximum(count, 1)
-        values *= mask
-        grams.append(values @ values.mT)
-        voxels.append(count[..., 0, 0])
-    return np.concatenate(grams).astype(np.float64), np.concatenate(voxels)
+    from volproc.algorithms.stitching.kernels import patch_grams
 
-
-def _gradient(image: Array, first: int, last: int, out: Array) -> None:
-    """Differences for the planes from `first` to `last`: central, but one-sided at the edges."""
-    begin = max(first - 1, 0)
-    slab = image[begin : last + 1]
-    for axis in np.flatnonzero(np.greater(slab.shape, 1)):
-        out[axis] = np.gradient(slab, axis=axis)[first - begin : last - begin]
+    voxels = in_3d(np.empty(counts))
+    grams, size = np.empty((*voxels.shape, 8, 8)), -(-np.array(in_3d(a).shape) // voxels.shape)
+    patch_grams(in_3d(a), in_3d(b), in_3d(inside), size, grams, voxels)
+    if a.ndim == 3:
+        return grams, voxels
+    in_plane = [0, 1, 3, 4, 6, 7]
+    return grams[0][..., in_plane, :][..., in_plane], voxels[0]
 
 
 def _consensus(displacements: Array, information: Array) -> Array:

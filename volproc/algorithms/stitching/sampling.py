@@ -63,17 +63,3 @@ def _take(data: Array, index: Array, axis: int) -> Array:
     if (np.diff(index) == 1).all():
         return data[(*(slice(None),) * axis, slice(index[0], index[-1] + 1))]
     return data.take(index, axis)
-
-
-def sample_points(data: Array, coordinates: Sequence[Array], begin: ArrayLike = 0) -> Array:
-    """Interpolate `data` at points within it: one float32 array of coordinates for each axis."""
-    from volproc.algorithms.stitching.kernel import trilinear
-
-    out = np.empty(coordinates[0].shape, data.dtype)
-    flat = [at.ravel() for at in coordinates]
-    first = np.zeros(3, np.int64)
-    first[3 - data.ndim :] = begin
-    if data.ndim == 2:
-        data, flat = data[None], [np.zeros_like(flat[0]), *flat]
-    trilinear(np.ascontiguousarray(data), first, flat[0], flat[1], flat[2], out.reshape(-1))
-    return out
