@@ -32,6 +32,7 @@ class Operation(ABC):
     """
 
     name: str
+    renews = False  # true if nobody asked for the output, so that it is redone when stale and never refused
 
     def __init__(self, destination: Destination, inputs: Mapping[str, Result | None]) -> None:
         self.destination = destination

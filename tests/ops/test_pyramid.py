@@ -1,0 +1,211 @@
+import json
+import tempfile
+
+import numpy as np
+import pytest
+import tensorstore as ts
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import volproc as vp
+from tests import resampled
+from tests.stores import interrupted, levels, made, noise, run, small_blocks, validate
+from volproc.storage.reader import Reader
+
+METHODS = ["mean", "gaussian", "mode", "nearest", "max", "min"]
+pytestmark = pytest.mark.usefixtures("in_scratch")
+
+
+@pytest.fixture
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def build(source, chunks=4, out="out.ome.zarr", **options):
+    return levels(made(vp.pyramid(source, out, storage=vp.Storage(chunks=chunks), **options)).path)
+
+
+@st.composite
+def cases(draw):
+    shape = draw(st.lists(st.integers(1, 11), min_size=2, max_size=3))
+    step = st.tuples(*[st.integers(1, 3)] * len(shape)).filter(lambda factors: max(factors) > 1)
+    return shape, draw(st.lists(step, min_size=1, max_size=3)), draw(st.integers(2, 5))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@settings(max_examples=7)
+@given(cases(), st.sampled_from(["uint8", "float32"]), st.sampled_from([64, 600]))
+def test_each_level_is_the_whole_level_before_it_reduced(method, case, dtype, room):
+    shape, factors, chunks = case
+    data = noise(shape, dtype) % (4 if method == "mode" else 251)
+    with tempfile.TemporaryDirectory(dir=".") as folder, small_blocks(room):
+        found = [v.read() for v in build(data, chunks, f"{folder}/o.zarr", factors=factors, method=method)]
+    np.testing.assert_array_equal(found[0], data)
+    for finer, level, step in zip(found[:-1], found[1:], factors, strict=True):
+        tolerance = 0.5 + 1e-9 if dtype == "uint8" else 1e-4
+        np.testing.assert_allclose(level, resampled.coarser(finer, step, method), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("method", ["mean", "gaussian", "mode"])
+def test_blocks_do_not_show(method):
+    data = noise((13, 22, 19)) % 5 * 50
+    whole = build(data, 32, "whole.zarr", factors=[2, 3, 2], method=method)
+    with small_blocks():
+        parts = build(data, 4, "parts.zarr", factors=[2, 3, 2], method=method)
+    for one, other in zip(whole, parts, strict=True):
+        np.testing.assert_array_equal(one.read(), other.read())
+
+
+@pytest.mark.parametrize("method", [None, "nearest", "max", "min"])
+def test_no_level_invents_an_id(method):
+    data = np.random.default_rng(0).choice(resampled.IDS, (5, 5, 5)).repeat(3, 0).repeat(3, 1).repeat(3, 2)
+    found = build(data, method=method)
+    assert len(found) == 3
+    assert set(found[1].read().ravel().tolist()) == set(resampled.IDS.tolist())
+    assert set(found[2].read().ravel().tolist()) <= set(resampled.IDS.tolist())
+
+
+def test_levels_have_their_scale_and_half_voxel_shift():
+    found = build(vp.open(noise((8, 8, 8)), voxel_size=4, unit="nm"), factors=[2, 2])
+    assert [(v.voxel_size[0], v.translation[0], v.unit) for v in found] == [
+        (size, at, "nanometer") for size, at in [(4, 0), (8, 2), (16, 6)]
+    ]
+    validate("out.ome.zarr")
+
+
+def test_an_odd_edge_is_kept_and_not_darkened():
+    found = build(np.arange(11.0)[None], factors=[2])
+    assert found[1].read().tolist() == [[0.5, 2.5, 4.5, 6.5, 8.5, 10]]
+
+
+def test_means_are_rounded_and_not_truncated():
+    assert build(np.array([[255, 255], [255, 254]], np.uint8), factors=[2])[1].read().tolist() == [[255]]
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [((4, 1, 1), [(4, 2, 2), (4, 4, 4), (8, 8, 8)]), ((25, 9.8, 9.8), [(25, 19.6, 19.6), (50, 39.2, 39.2)])],
+)
+def test_the_default_steps_make_voxels_approach_cubes(size, expected):
+    found = build(vp.open(noise((8, 32, 32)), voxel_size=size))
+    assert [v.voxel_size for v in found[: len(expected) + 1]] == [size, *expected]
+    assert max(found[-1].shape) <= 4 < max(found[-2].shape)
+
+
+def test_min_length_ends_the_default_steps():
+    assert [v.shape for v in build(noise((40, 64)), min_length=10)] == [(40, 64), (20, 32), (10, 16)]
+
+
+def test_channels_and_time_points_stay_apart():
+    data = noise((2, 3, 5, 9, 8))
+    with small_blocks():
+        found = build(data, factors=[2, (1, 2, 2)])
+    once = ts.downsample(ts.array(data), [1, 1, 2, 2, 2], "mean").read().result()
+    np.testing.assert_array_equal(found[1].read(), once)
+    np.testing.assert_array_equal(found[2].read(), ts.downsample(ts.array(once), [1, 1, 1, 2, 2], "mean"))
+
+
+def test_a_nan_does_not_spread():
+    data = np.array([[1, np.nan, np.nan, np.nan], [3, 5, np.nan, np.nan]])
+    np.testing.assert_array_equal(build(data, factors=[2])[1].read(), [[3, np.nan]])
+
+
+def test_a_mask_stays_a_mask():
+    found = build(np.eye(4, dtype=bool).repeat(2, 0).repeat(2, 1))[1].read()
+    assert found.dtype == bool
+    np.testing.assert_array_equal(found, np.eye(4))
+
+
+def test_the_source_is_read_once_and_level_0_never(monkeypatch):
+    result = vp.pyramid(data := noise((16, 16, 16)), "out.zarr", storage=vp.Storage(chunks=2))
+    voxels, read = {}, Reader.read
+
+    def counting(reader, index):
+        found = read(reader, index)
+        voxels[reader.path, reader.level] = voxels.get((reader.path, reader.level), 0) + found.size
+        return found
+
+    monkeypatch.setattr(Reader, "identity", lambda reader: "not sampled")
+    monkeypatch.setattr(Reader, "read", counting)
+    with small_blocks():
+        run(result)
+    assert voxels.pop((None, 0)) == data.size
+    assert 0 < sum(voxels.values()) <= data.size / 64
+
+
+def test_n5_levels_state_their_factors(tmp_path):
+    source = vp.open(noise((8, 16, 16)), voxel_size=(4, 2, 2), unit="nm")
+    found = build(source, out="out.n5/raw", factors=[(1, 2, 2), 2])
+    stated = [json.loads((tmp_path / f"out.n5/raw/s{n}/attributes.json").read_text()) for n in range(3)]
+    assert [each["downsamplingFactors"] for each in stated] == [[1, 1, 1], [2, 2, 1], [4, 4, 2]]
+    assert (found[2].voxel_size, found[2].translation) == ((8, 8, 8), (2, 3, 3))
+
+
+def test_shards_hold_the_same_levels():
+    data = noise((20, 20, 20))
+    with small_blocks():
+        run(vp.pyramid(data, "sharded.zarr", storage=vp.Storage(chunks=4, shards=8)))
+    for one, other in zip(levels("sharded.zarr"), build(data), strict=True):
+        np.testing.assert_array_equal(one.read(), other.read())
+
+
+def test_an_interrupted_pyramid_lists_nothing_and_resumes(tmp_path):
+    data = noise((16, 16, 16))
+    with small_blocks():
+        result = vp.pyramid(data, "out.ome.zarr", storage=vp.Storage(chunks=4))
+        total = sum(stage.blocks for stage in vp.plan(result).stages)
+        with interrupted(after=3):
+            run(result)
+        assert "multiscales" not in (tmp_path / "out.ome.zarr/zarr.json").read_text()
+        assert run(result).computed == total - 3
+    for one, other in zip(levels("out.ome.zarr"), build(data, out="other.zarr"), strict=True):
+        np.testing.assert_array_equal(one.read(), other.read())
+
+
+def test_redoing_with_another_last_step_leaves_every_level_filled():
+    data, storage = noise((32, 32)), vp.Storage(chunks=2)
+    with small_blocks(128):
+        run(vp.pyramid(data, "out.zarr", factors=[2, 2, 2, 2], storage=storage))
+        run(vp.pyramid(data, "out.zarr", factors=[2, 2, 4], storage=storage), on_change="redo")
+    for one, other in zip(levels("out.zarr"), build(data, factors=[2, 2, 4]), strict=True):
+        np.testing.assert_array_equal(one.read(), other.read())
+
+
+def test_workers_make_a_pyramid_of_a_lazy_result_and_levels_in_place():
+    data, storage = noise((16, 40, 40)), vp.Storage(chunks=8)
+    doubled = vp.map_blocks(data, "doubled.zarr", fn=lambda block: block * 2, block=8)
+    run(vp.pyramid(doubled, "copy.zarr", storage=storage), vp.pyramid(doubled), workers=2)
+    for path in ("copy.zarr", "doubled.zarr"):
+        assert len(levels(path)) == 4
+        np.testing.assert_array_equal(
+            levels(path)[1].read(), np.rint(resampled.coarser(data * 2, [2] * 3, "mean"))
+        )
+
+
+def test_the_plan_shows_the_method_and_says_that_it_guessed():
+    text = str(vp.plan(vp.pyramid(noise((8, 8), "uint32"), "out.zarr", factors=[2])))
+    assert "mode by 2x2" in text
+    assert "labels=False" in text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "mean"}, "marked as labels"),
+        ({"method": "gaussian"}, "marked as labels"),
+        ({"method": "cubic"}, "method must be one of"),
+        ({"factors": 2}, "list of 1 to 40 steps"),
+        ({"factors": []}, "list of 1 to 40 steps"),
+        ({"factors": (1, 2, 2)}, r"write \[\(1, 2, 2\)\]"),
+        ({"factors": [(2, 2)]}, "3 spatial axes"),
+        ({"factors": [1.5]}, "whole number"),
+        ({"factors": [10**12]}, "by 2 to 65536"),
+        ({"factors": [2], "min_length": 4}, "not both"),
+        ({"min_length": 0}, "at least 1"),
+        ({"storage": vp.Storage("zarr")}, "has one level"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_written(tmp_path, options, message):
+    with pytest.raises(vp.InputError, match=message):
+        vp.pyramid(vp.open(noise((8, 8, 8)), labels=True), "out.zarr", **options)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,59 @@
+"""Small stores written by hand or by zarr-python, and servers for them on loopback."""
+
+import contextlib
+import functools
+import json
+import threading
+from http.server import ThreadingHTTPServer
+
+import numpy as np
+import tensorstore
+import zarr
+from RangeHTTPServer import RangeRequestHandler
+
+import volproc as vp
+
+
+def noise(*shape, dtype="uint16"):
+    return np.random.default_rng(sum(shape)).integers(1, 120, shape).astype(dtype)
+
+
+def write_zarr(path, data, attributes=None, **options):
+    return zarr.create_array(path, data=data, attributes=attributes, **options)
+
+
+def write_n5(path, data, attributes=None):
+    """`data` is slowest axis first, as volproc returns it."""
+    metadata = {"dimensions": data.shape[::-1], "dataType": data.dtype.name, "compression": {"type": "gzip"}}
+    spec = {"driver": "n5", "kvstore": f"file://{path}", "metadata": metadata | (attributes or {})}
+    tensorstore.open(spec, create=True).result().write(data.T).result()
+
+
+def write_json(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(value))
+
+
+def placement(volume):
+    return volume.voxel_size, volume.translation, volume.unit
+
+
+def converted(source, out, **storage):
+    vp.run(vp.convert(source, out, storage=vp.Storage(**storage)), workers=0, progress=False)
+    return vp.open(out)
+
+
+class Quiet(RangeRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def served(folder, handler=Quiet):
+    """The URL of `folder`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(handler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,45 @@
+"""`volproc pyramid`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from volproc.cli.options import INTS, Command, source_options, storage_options
+from volproc.cli.running import run_options
+
+
+@click.command()
+@click.argument("source", metavar="IN")
+@click.argument("out", required=False)
+@click.option(
+    "--factors",
+    multiple=True,
+    metavar="STEP",
+    help="A step, relative to the level before: 2, or one for each axis such as 1,2,2. "
+    "Repeat it for each level.  [default: halve the finest axes]",
+)
+@click.option(
+    "--method",
+    type=click.Choice(["mean", "gaussian", "mode", "nearest", "max", "min"]),
+    help="[default: mode for labels, mean for images]",
+)
+@click.option("--min-length", type=int, help="Stop before an axis would be halved to fewer voxels.")
+@click.option("--align", type=click.Choice(["corner", "world"]), help="world: as funlib lines levels up.")
+@source_options
+@storage_options
+@run_options
+def pyramid(
+    source: str,
+    out: str | None,
+    factors: tuple[str, ...],
+    opening: dict[str, Any],
+    runner: Command,
+    **options: Any,
+) -> None:
+    """Write IN and its coarser levels to OUT. Without OUT, add the levels to IN."""
+    import volproc as vp
+
+    steps = [INTS(step) for given in factors for step in given.replace(";", " ").split()]
+    runner(vp.pyramid(vp.open(source, **opening), out, factors=steps or None, **options))
