@@ -1,10 +1,15 @@
 """Real servers for tests, on loopback."""
 
+import contextlib
+import os
 import shutil
 import socket
 import subprocess
+import sys
 
 import pytest
+
+from tests import runs
 
 
 def free_port():
@@ -40,3 +45,15 @@ class Mongod:
 
     def __exit__(self, *_):
         self.kill()
+
+
+@contextlib.contextmanager
+def protected_mongod(folder, address="127.0.0.1", prefix=()):
+    """The URL of a server that the project's own job script has started."""
+    if not shutil.which("mongod"):
+        pytest.skip("mongod is not on the PATH")
+    script = runs.ROOT / "scripts/cluster/mongodb"
+    env = os.environ | {"PYTHON": sys.executable}
+    with runs.started(*prefix, script, folder, free_port(), address, env=env) as server:
+        runs.until(lambda: (folder / "url").exists() or server.poll() is not None)
+        yield (folder / "url").read_text().strip()
