@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -115,9 +116,7 @@ class Predict(_Reading):
         output.create_level(0, meta)
 
     def statistics(self) -> Statistics:
-        stored = read_json(self.folder / "statistics.json") or {}
-        require_format(stored.pop("format", None), FORMAT, f"the work folder {self.folder}")
-        return Statistics(**stored)
+        return stored_statistics(self.folder)
 
     def fragments(self) -> Level:
         """Each block's core, labelled with the block's own ids."""
@@ -161,3 +160,10 @@ class Predict(_Reading):
         )
         output = Output(self.folder / "fragments.zarr", Storage(format="zarr", chunks=grid.block))
         return output, output.fit(meta, grid.block)
+
+
+def stored_statistics(folder: Path) -> Statistics:
+    """What the predict stage with this folder knew of the whole volume."""
+    stored = read_json(folder / "statistics.json") or {}
+    require_format(stored.pop("format", None), FORMAT, f"the work folder {folder}")
+    return Statistics(**stored)
