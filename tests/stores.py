@@ -5,6 +5,7 @@ import functools
 import json
 import threading
 from http.server import ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import tensorstore
@@ -46,6 +47,13 @@ def converted(source, out, **storage):
 class Quiet(RangeRequestHandler):
     def log_message(self, *_):
         pass
+
+    def send_head(self):
+        # The base class lacks ranges that count from the end, where a shard has its index.
+        wanted, file = self.headers.get("Range", ""), Path(self.translate_path(self.path))
+        if wanted.startswith("bytes=-") and file.is_file():
+            self.headers.replace_header("Range", f"bytes={file.stat().st_size + int(wanted[6:])}-")
+        return super().send_head()
 
 
 @contextlib.contextmanager

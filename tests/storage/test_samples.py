@@ -40,6 +40,11 @@ def test_any_part_of_an_ome_tiff_set_opens_all_of_it(data, name):
     assert (vp.open(folder / name).read() == vp.open(folder / "multifile.companion.ome").read()).all()
 
 
+def test_a_glob_takes_only_the_files_of_an_ome_tiff_set_that_it_matches(data):
+    folder = data / "formats" / "ome_tiff" / "multifile"
+    assert (vp.open(folder / "*Z[23].ome.tiff").read() == vp.open(folder)[1:3]).all()
+
+
 def test_a_container_with_several_images_lists_them(data):
     with pytest.raises(vp.InputError, match="several images: 0, 1"):
         vp.open(data / "formats" / "ome_zarr" / "v05_bf2raw_layout3_two_series.zarr")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import warnings
 from typing import Any
 
@@ -18,6 +19,7 @@ from volproc.storage.source import Index
 from volproc.storage.stated import Grain, parsing
 
 RECORD, LEVELS_RECORD = "volproc", "volproc_levels"
+_MARKER = {"zarr3": "zarr.json", "zarr2": ".zarray", "n5": "attributes.json"}
 _LARGEST_CHUNK = 2**33
 
 
@@ -40,7 +42,13 @@ class ChunkedReader(Reader):
 
     def fetch(self, handle: Any, index: Index) -> NDArray[Any]:
         box = handle[index]
-        return box if isinstance(box, np.ndarray) else box.read().result()
+        data = box if isinstance(box, np.ndarray) else box.read().result()
+        # Absent chunks read as zeros, and so would an array that was moved, or whose disk has gone.
+        if not places.is_remote(self.location) and not os.path.exists(
+            f"{self.location}/{_MARKER[self.kind]}"
+        ):
+            raise InputError(f"{self.location} is gone: it was moved or deleted since it was opened")
+        return data
 
     def record(self) -> dict[str, Any] | None:
         for path in dict.fromkeys((self.location, str(self.path))):

@@ -51,7 +51,8 @@ def _per_axis(name: str, sizes: int | Sequence[int] | None, meta: Meta) -> tuple
         return None if sizes is None else (sizes,) * len(axes)
     if len(sizes) != len(axes):
         raise InputError(
-            f"{name} {tuple(sizes)} has {len(sizes)} numbers, but the output has {len(axes)} spatial axes ({axes})"
+            f"{name} {tuple(sizes)} has {len(sizes)} numbers, "
+            f"but the output has {len(axes)} spatial axes ({axes})"
         )
     return tuple(sizes)
 

@@ -117,10 +117,10 @@ def open_folder(folder: str, request: Request) -> list[Reader]:
         return formats.open_file(f"{folder}/{companions[0]}", "", request)
     files = _images([f"{folder}/{name}" for name in names], request)
     if not files:
-        stores = [name for name in names if name.lower().endswith((".zarr", ".n5", *formats.HDF5))]
+        stores = [name for name in names if name.lower().endswith((".zarr", ".n5"))]
         hint = f"; did you mean {folder}/{stores[0]}?" if stores else ""
         raise InputError(f"{folder} is neither a Zarr or N5 store nor a folder of images{hint}")
-    return _open_files(folder, files, request)
+    return _open_files(folder, files, request, chosen=False)
 
 
 def open_glob(path: str, request: Request) -> list[Reader]:
@@ -128,32 +128,35 @@ def open_glob(path: str, request: Request) -> list[Reader]:
     if places.is_remote(path) or os.path.isdir(folder):
         found = [f"{folder}/{each}" for each in fnmatch.filter(places.entries(folder), name)]
     else:
-        found = glob.glob(path, recursive=True)
+        root = next((each for each in places.ancestors(path) if os.path.isdir(each)), "")
+        found = glob.glob(glob.escape(root) + path.removeprefix(root), recursive=True)
     if not (files := _images(found, request)):
         raise InputError(f"no image file matches {path}")
-    return _open_files(path, files, request)
+    return _open_files(path, files, request, chosen=True)
 
 
 def open_list(files: Sequence[str], request: Request) -> list[Reader]:
     """Files in the order given, whatever their names."""
-    shared = os.path.commonprefix([f"{file.rpartition('/')[0]}/" for file in files]).rpartition("/")[0]
+    holders = places.ancestors(files[0])
+    shared = next((each for each in holders if all(file.startswith(f"{each}/") for file in files)), "/")
     grid = Arrangement(list(files), {STACKED: len(files)}, {})
     return [
         FolderReader(
-            shared or "/",
+            shared,
             grid if request.pattern is None else naming.arrange(files, request.pattern),
             request,
         )
     ]
 
 
-def _open_files(path: str, files: list[str], request: Request) -> list[Reader]:
+def _open_files(path: str, files: list[str], request: Request, *, chosen: bool) -> list[Reader]:
+    """One OME-TIFF in many files says itself where each belongs, unless the user has `chosen` a few."""
     if request.pattern is None:
+        sets = formats.ome_sets(files[0])
+        if any(each == set(files) if chosen else each >= set(files) for each in sets):
+            return formats.open_file(files[0], "", request)
         if len(files) == 1:
-            return formats.open_file(files[0], "", request)
-        # One OME-TIFF in many files says itself where each belongs.
-        if formats.is_ome_set(files):
-            return formats.open_file(files[0], "", request)
+            return formats.open_file(files[0], "", request, alone=True)
     return [FolderReader(path, naming.arrange(files, request.pattern), request)]
 
 
@@ -178,7 +181,7 @@ def _counts(grid: Arrangement, first: Meta, request: Request) -> dict[str, int]:
         return {axis: n for axis, n in grid.counts.items() if n > 1 or axis in first.axes}
     label, lengths = name.removeprefix(STACKED), dict(zip(first.axes, first.shape, strict=True))
     if lengths.get("z", 1) == 1:
-        return {"c" if label == "c" and "c" not in first.axes else "z": count}
+        return {label if label and label not in first.axes else "z": count}
     wanted = label or next(
         (axis for axis in "tc" if axis in str(request.axes) and axis not in first.axes), ""
     )

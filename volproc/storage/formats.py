@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
 
 from volproc.errors import InputError
 from volproc.storage import ome_xml, places, remote
@@ -15,8 +14,7 @@ from volproc.storage.stated import Request
 TIFF = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".lsm", ".stk", ".svs", ".qptiff")
 HDF5 = (".h5", ".hdf5", ".hdf", ".he5", ".hd5")
 SLICES = (TIFF, (".png",), (".jpg", ".jpeg"), (".bmp",), (".npy",), HDF5)
-_COMPANION = (".ome", ".ome.xml")
-_KNOWN = (*(ending for endings in SLICES for ending in endings), *_COMPANION)
+_KNOWN = (*(ending for endings in SLICES for ending in endings), *ome_xml.COMPANION)
 _SIGNATURES = {rb"II[*+]\0|MM\0[*+]": ".tif", rb"\x89HDF": ".h5"}
 
 
@@ -36,7 +34,7 @@ def open_file(file: str, inner: str, request: Request, *, alone: bool = False) -
     """The levels of the image in a file. `alone` leaves out the other files of an OME-TIFF set."""
     name = file.lower() if file.lower().endswith(_KNOWN) else _ending(file)
     try:
-        if name.endswith((*TIFF, *_COMPANION)):
+        if name.endswith((*TIFF, *ome_xml.COMPANION)):
             from volproc.storage.tiff import open_tiff
 
             return open_tiff(file, inner, request, alone=alone)
@@ -51,11 +49,11 @@ def open_file(file: str, inner: str, request: Request, *, alone: bool = False) -
         raise InputError(f"cannot read {error.filename or file}: {error.strerror or error}") from None
 
 
-def is_ome_set(files: Sequence[str]) -> bool:
-    """Whether the first file's OME-XML makes one image of them all."""
-    if not files[0].lower().endswith(TIFF) or not ome_xml.is_xml(xml := str(ome_xml.read_xml(files[0]))):
-        return False
-    return any(image.files() >= set(files) for image in ome_xml.read_images(xml, files[0]))
+def ome_sets(file: str) -> list[set[str]]:
+    """The files of each image that the OME-XML of `file` describes."""
+    if not file.lower().endswith(TIFF) or not ome_xml.is_xml(xml := str(ome_xml.read_xml(file))):
+        return []
+    return [image.files() for image in ome_xml.read_images(xml, file)]
 
 
 def _ending(file: str) -> str:

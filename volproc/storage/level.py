@@ -31,7 +31,7 @@ class Level(ChunkedReader):
             try:
                 self._store(array[index], data)
             except ValueError as error:
-                # At the volume's edge and in shards tensorstore merges with the old file, which may be damaged.
+                # At the edge and in shards tensorstore merges with the old file, which may be damaged.
                 if not str(error).startswith(_DAMAGED):
                     raise
                 for key in self._files_within(index):
@@ -39,11 +39,6 @@ class Level(ChunkedReader):
                 self._store(array[index], data)
         except ValueError as error:
             raise tensors.explained(error, "write", self.location) from error
-
-    def identity(self) -> str:
-        return ChunkedReader(
-            str(self.path), self.location, self.kind, self.level, self.meta, self.stored
-        ).identity()
 
     def _store(self, box: Any, data: NDArray[Any]) -> None:
         if self.meta.shards is None:

@@ -14,7 +14,7 @@ from volproc.storage import places
 
 STACKED = "?"  # the axis of a sequence that the names do not label
 _BLOCKS = re.compile(r"z(?P<z>\d+)[_-]?y(?P<y>\d+)[_-]?x(?P<x>\d+)", re.I)
-_LABELS = re.compile(r"(?<![a-z])(?:(?P<t>t|tp|time)|(?P<c>c|ch|channel|w)|(?P<z>z|slice|plane))[_=-]?$")
+_LABELS = re.compile(r"(?<![a-z])(?:(?P<t>t|tp|time)|(?P<c>c|ch|channel)|(?P<z>z|slice|plane))[_=-]?$")
 _AS_LIST = "pass a list of the files to take them as they are"
 
 
@@ -49,7 +49,8 @@ def arrange(files: Sequence[str], pattern: str | None) -> Arrangement:
     if all(map(_BLOCKS.search, stems)) and any(i for i in varying if parts[0][i - 1].endswith(("x", "y"))):
         return _by_pattern(files, _BLOCKS)
     # Beside the slice's number, a name may hold a time stamp or a stage position.
-    if unique := [i for i, column in varying.items() if len(set(column)) == len(files)]:
+    unique = [i for i, column in varying.items() if len(set(column)) == len(files)]
+    if unique and all(len(set(column)) == len(files) for column in labelled.values()):
         best = min(unique, key=lambda i: max(varying[i]) - min(varying[i]))
         grid = _filled(files, {STACKED: varying[best]})
         label = _LABELS.search(parts[0][best - 1])
@@ -66,10 +67,11 @@ def arrange(files: Sequence[str], pattern: str | None) -> Arrangement:
     return _filled(files, {axis: labelled[axis] for axis in "tcz" if axis in labelled})
 
 
-def _compiled(pattern: object) -> re.Pattern[str]:
+def _compiled(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
     try:
-        text = getattr(pattern, "pattern", pattern)
-        compiled = re.compile(re.sub(r"\{([tczyx])\}", r"(?P<\1>\\d+)", text), getattr(pattern, "flags", 0))  # type: ignore[arg-type]
+        if isinstance(pattern, str):
+            pattern = re.sub(r"\{([tczyx])\}", r"(?P<\1>\\d+)", pattern)
+        compiled = re.compile(pattern)
     except (re.error, TypeError) as error:
         raise InputError(f"pattern {pattern!r} is not a regular expression: {error}") from None
     names = [name.lower() for name in compiled.groupindex]
@@ -99,7 +101,7 @@ def _filled(files: Sequence[str], columns: dict[str, list[int]]) -> Arrangement:
     for axis, column in columns.items():
         numbers = sorted(set(column))
         step = math.gcd(*(b - a for a, b in itertools.pairwise(numbers))) or 1
-        # Two numbers cannot show a stride, and channels are often named after their wavelengths.
+        # Channels are often named after their wavelengths.
         spans[axis] = numbers if axis == "c" else range(numbers[0], numbers[-1] + 1, step)
     cells: dict[tuple[int, ...], str] = {}
     for file, cell in zip(files, zip(*columns.values(), strict=True), strict=True):

@@ -106,7 +106,7 @@ def displayed(meta: Meta) -> list[Json]:
 def _composed(steps: list[Json], group: Node) -> tuple[list[float], list[float]]:
     scale: Any = 1.0
     shift: Any = 0.0
-    for step in [inner for step in steps for inner in step.get("transformations", [step])]:
+    for step in [inner for outer in steps for inner in outer.get("transformations", [outer])]:
         kind = step["type"]
         if kind == "identity":
             continue

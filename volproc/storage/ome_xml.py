@@ -10,8 +10,10 @@ from xml.etree import ElementTree
 
 from volproc.errors import InputError
 from volproc.storage import places
+from volproc.storage.remote import open_file
 from volproc.storage.stated import Stated, parsing
 
+COMPANION = (".ome", ".ome.xml")
 _MOST_PLANES = 10**7
 
 
@@ -21,9 +23,10 @@ class Image:
 
     sizes: dict[str, int]
     plane: tuple[int, int]
-    samples: int
     runs: list[tuple[int, int | None, str, int]]  # the first plane, the count, the file and its first page
-    stated: dict[str, Any]
+    scale: dict[str, float]
+    units: dict[str, str]
+    channels: list[dict[str, Any]] | None
 
     def planes(self, owner: str) -> list[tuple[str, int]]:
         """The file and page of each plane."""
@@ -32,7 +35,10 @@ class Image:
             raise InputError(f"{owner} claims {total:,} planes; volproc reads up to {_MOST_PLANES:,}")
         found: dict[int, tuple[str, int]] = {}
         for first, count, file, page in self.runs:
-            found |= {first + i: (file, page + i) for i in range(min(count or total, total - first))}
+            found |= {
+                first + i: (file, page + i)
+                for i in range(min(total if count is None else count, total - first))
+            }
         if (missing := next((i for i in range(total) if i not in found), None)) is not None:
             raise InputError(
                 f"{owner} is incomplete: its OME-XML gives no page for plane {missing} of {total}"
@@ -43,9 +49,13 @@ class Image:
         return {file for _, _, file, _ in self.runs}
 
     def placement(self, axes: str) -> Stated:
-        scale = [self.stated["scale"].get(axis, 1.0) for axis in axes]
-        units = [self.stated["units"].get(axis) for axis in axes]
-        return Stated(axes, scale, None, units, channels=self.stated["channels"])
+        scale = [self.scale.get(axis, 1.0) for axis in axes]
+        units = [self.units.get(axis) for axis in axes]
+        return Stated(axes, scale, None, units, channels=self.channels)
+
+
+def is_companion(path: str) -> bool:
+    return path.lower().endswith(COMPANION)
 
 
 def is_xml(description: str) -> bool:
@@ -61,17 +71,20 @@ def read_images(xml: str | bytes, path: str) -> list[Image]:
             if not places.is_remote(master) and not os.path.exists(master):
                 raise InputError(f"{path} has its metadata in {master}, which does not exist")
             root, path = ElementTree.fromstring(read_xml(master)), master
-        return [_image(pixels, root.get("UUID"), path) for pixels in root.iterfind("{*}Image/{*}Pixels")]
+        # A file that was renamed still knows its own id, or is the only one that the XML names.
+        ids = {(each.text or "").strip() for each in root.iterfind(".//{*}TiffData/{*}UUID")}
+        alone = len(ids) == 1 and "UUID" not in root.attrib and not is_companion(path)
+        own_id = ids.pop() if alone else root.get("UUID")
+        return [_image(pixels, own_id, path) for pixels in root.iterfind("{*}Image/{*}Pixels")]
 
 
 def read_xml(path: str) -> str | bytes:
     """The XML of a companion file or of a TIFF."""
-    from volproc.storage.remote import open_file
-    from volproc.storage.tiff_pages import Tiff
-
-    if path.lower().endswith((".ome", ".xml")):
+    if is_companion(path):
         with open_file(path) as file:
             return file.read(places.LARGEST_METADATA)
+    from volproc.storage.tiff_pages import Tiff
+
     return Tiff(path).parsed.pages.first.description
 
 
@@ -81,25 +94,26 @@ def _image(pixels: ElementTree.Element, own_id: str | None, path: str) -> Image:
     order = pixels.attrib["DimensionOrder"][:1:-1]
     sizes = {axis.lower(): int(pixels.attrib[f"Size{axis}"]) for axis in order}
     sizes["c"] = max(sizes["c"] // samples, 1)
-    runs, names = [], {own_id: path}  # a file that was renamed still knows its own id
+    runs: list[tuple[int, int | None, str, int]] = []
     for run in pixels.iterfind("{*}TiffData"):
         first, file = 0, path
         for axis, size in sizes.items():
             first = first * size + int(run.get(f"First{axis.upper()}", 0))
         if (named := run.find("{*}UUID")) is not None:
-            key = (named.text or "").strip()
-            file = names.get(key) or _beside(path, named.attrib["FileName"])
+            own = own_id and (named.text or "").strip() == own_id
+            file = path if own else _beside(path, named.attrib["FileName"])
         count = run.get("PlaneCount", run.get("NumPlanes", 1 if "IFD" in run.attrib else None))
-        runs.append((first, count and int(count), file, int(run.get("IFD", 0))))
+        runs.append((first, None if count is None else int(count), file, int(run.get("IFD", 0))))
     keys = {"t": "TimeIncrement"} | {axis: f"PhysicalSize{axis.upper()}" for axis in "zyx"}
     keys = {axis: key for axis, key in keys.items() if key in pixels.attrib}
-    stated = {
-        "scale": {axis: float(pixels.attrib[key]) for axis, key in keys.items()},
-        "units": {axis: pixels.get(f"{key}Unit", "s" if axis == "t" else "um") for axis, key in keys.items()},
-        "channels": shown if any(shown := [_channel(channel) for channel in channels]) else None,
-    }
-    plane = (int(pixels.attrib["SizeY"]), int(pixels.attrib["SizeX"]))
-    return Image(sizes, plane, samples, runs or [(0, None, path, 0)], stated)  # type: ignore[arg-type]
+    return Image(
+        sizes,
+        (int(pixels.attrib["SizeY"]), int(pixels.attrib["SizeX"])),
+        runs or [(0, None, path, 0)],
+        {axis: float(pixels.attrib[key]) for axis, key in keys.items()},
+        {axis: pixels.get(f"{key}Unit", "s" if axis == "t" else "um") for axis, key in keys.items()},
+        shown if any(shown := [_channel(channel) for channel in channels]) else None,
+    )
 
 
 def _channel(channel: ElementTree.Element) -> dict[str, Any]:

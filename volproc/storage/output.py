@@ -91,12 +91,13 @@ class Output:
         containers.require_harmless(self.path, inputs)
         if self.storage.shards is not None and self.kind != "zarr3":
             raise InputError(
-                f"{self.path} lies in a {'N5' if self.kind == 'n5' else 'Zarr 2'} store, which has no shards; "
-                "leave them out, or write it elsewhere"
+                f"{self.path} lies in a {'N5' if self.kind == 'n5' else 'Zarr 2'} store, "
+                "which has no shards; leave them out, or write it elsewhere"
             )
         if (image := self._image()) is not None and (self.bare or image.kind != self.kind):
             raise InputError(
-                f"labels must have the format of their image {image.path}, not {self.format}; leave format out"
+                f"labels must have the format of their image {image.path}, not {self.format}; "
+                "leave format out"
             )
 
     def require_levels(self) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import os
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,18 +16,33 @@ from volproc.storage.source import Index
 from volproc.storage.stated import Grain, Request, Stated, interpret
 from volproc.storage.tensors import explained
 
+_PNG_DEPTH = 24  # the byte that holds the bits of a sample
+
 
 class PictureReader(Reader):
-    """A picture, which is decoded whole."""
+    """A picture. It is decoded whole, on the first read."""
 
     def __init__(self, path: str, request: Request) -> None:
-        data = _decoded(path)
-        grain = Grain(data.shape, data.dtype, data.shape)
-        super().__init__(path, *interpret(grain, Stated("yxc"[: data.ndim]), request, path))
-        self._handle = data
+        from PIL import ImageMode
+
+        with _opened(path) as (file, picture):
+            mode = ImageMode.getmode(picture.mode)
+            shape = (picture.height, picture.width, len(mode.bands))[: 2 + (len(mode.bands) > 1)]
+            file.seek(_PNG_DEPTH)
+            # Pillow would cut 16-bit colour down to 8 bits.
+            self._deep = picture.format == "PNG" and len(shape) == 3 and file.read(1)[0] == 16
+        grain = Grain(shape, np.dtype("uint16" if self._deep else mode.typestr), shape)
+        super().__init__(path, *interpret(grain, Stated("yxc"[: len(shape)]), request, path))
 
     def connect(self) -> NDArray[Any]:
-        data = _decoded(self.location)
+        with _opened(self.location) as (file, picture):
+            if self._deep:
+                import imagecodecs
+
+                file.seek(0)
+                data = imagecodecs.png_decode(file.read())
+            else:
+                data = np.asarray(picture)
         self.require_shape(data.shape, data.dtype)
         return data
 
@@ -53,16 +69,12 @@ class NumpyReader(Reader):
         return np.array(array[index])
 
 
-def _decoded(path: str) -> NDArray[Any]:
-    import imagecodecs
+@contextmanager
+def _opened(path: str) -> Iterator[tuple[IO[bytes], Any]]:
     from PIL import Image
 
     try:
         with open_file(path) as file, Image.open(file) as picture:
-            # Pillow cuts 16-bit colour down to 8 bits; imagecodecs would turn a palette's ids into colours.
-            if picture.format == "PNG" and picture.mode in ("RGB", "RGBA"):
-                file.seek(0, os.SEEK_SET)
-                return imagecodecs.png_decode(file.read())
-            return np.asarray(picture)
-    except (OSError, ValueError, RuntimeError, SyntaxError, Image.DecompressionBombError) as error:
+            yield file, picture
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise explained(error, "read", path) from None

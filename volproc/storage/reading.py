@@ -51,7 +51,7 @@ def _open(path: str | list[str], request: Request) -> list[Reader]:
         return folders.open_list(path, request)
     if places.name(path) in nodes.MARKERS:  # what a file dialog lets people pick
         path = path.rpartition("/")[0]
-    if any(mark in path for mark in "*?[") and not os.path.exists(path) and not _in_local_file(path):
+    if _is_glob(path):
         return folders.open_glob(path, request)
     if (found := formats.split(path)) is not None:
         _require_no_pattern(request, f"the file {found[0]}")
@@ -66,8 +66,12 @@ def _open(path: str | list[str], request: Request) -> list[Reader]:
     raise InputError(f"{path} does not exist" + ", or is no Zarr or N5 store" * places.is_remote(path))
 
 
-def _in_local_file(path: str) -> bool:
-    return any(map(os.path.isfile, places.ancestors(path)))
+def _is_glob(path: str) -> bool:
+    """Names may hold these marks too, so what exists under that name comes first."""
+    if places.is_remote(path):
+        return not path.startswith("http") and "*" in places.name(path)
+    literal = next((each for each in (path, *places.ancestors(path)) if os.path.exists(each)), "")
+    return not os.path.isfile(literal) and any(mark in path.removeprefix(literal) for mark in "*?[")
 
 
 def _require_no_pattern(request: Request, what: str) -> None:

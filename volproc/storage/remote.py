@@ -15,7 +15,14 @@ _PIECE = 2**18
 
 def open_file(path: str) -> IO[bytes]:
     """A local or remote file, to read."""
-    return io.BufferedReader(_RemoteFile(path)) if places.is_remote(path) else open(path, "rb")
+    if not places.is_remote(path):
+        return open(path, "rb")
+    try:
+        return io.BufferedReader(_RemoteFile(path))
+    except InputError as error:
+        if "ignored by server" not in str(error):
+            raise
+    return io.BytesIO(_fetch(path, 0, None))  # it answers every request with the whole file
 
 
 class _RemoteFile(io.RawIOBase):

@@ -122,7 +122,7 @@ def open_tiff(file: str, inner: str, request: Request, *, alone: bool = False) -
     """The levels of a TIFF, or of its image number `inner`. `alone` leaves out other files of its set."""
     path = f"{file}/{inner}" if inner else file
     opened = functools.lru_cache(_OPEN_FILES)(Tiff)
-    companion = file.lower().endswith((".ome", ".xml"))
+    companion = ome_xml.is_companion(file)
     xml = ome_xml.read_xml(file) if companion else opened(file).parsed.pages.first.description
     if companion or (ome_xml.is_xml(str(xml)) and not (alone and "<BinaryOnly" in str(xml))):
         images = ome_xml.read_images(xml, file)
@@ -184,10 +184,6 @@ def _plain_levels(opened: Opener, file: str, inner: str, path: str, request: Req
         stacked = len(numbers) > 1 and kinds == {(found[0].keyframe.shape, found[0].dtype, 1, False)}
         numbers = numbers if stacked and not inner else [_chosen(numbers, file, inner)]
         main = found[numbers[0]]
-        if main.kind == "generic" and len({page.shape for page in tiff.parsed.pages}) == 1 and len(found) > 1:
-            raise InputError(
-                f"{file} has pages that are stored in different ways; save it again as one stack"
-            )
     lead = (len(numbers),) if len(numbers) > 1 else ()
     levels: list[Reader] = []
     for level, series in enumerate([main] if lead else main.levels):

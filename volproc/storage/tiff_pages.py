@@ -74,8 +74,7 @@ class Tiff:
         key, ends = page.keyframe, list(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False)))
         if key.dtype is None:
             raise InputError(f"{self.path} has {key.bitspersample}-bit samples that volproc cannot read")
-        if not any(page.databytecounts) or not any(page.dataoffsets):
-            raise InputError(f"{self.path} is unfinished or damaged: page {page.index} has no data")
+        self._require_begun(page)
         self.require_size(max(*ends, page.dataoffsets[0] + key.nbytes * key.is_final))
         if not key.is_final and np.prod(key.chunks, dtype=float) * key.dtype.itemsize > _LARGEST_SEGMENT:
             raise InputError(f"{self.path} claims pieces of {key.chunks}, too large to decode in memory")
@@ -91,15 +90,20 @@ class Tiff:
         """
         try:
             if offset is None:
-                self.require_stored(page)
-            if page.keyframe.is_final:
-                self._raw(page.keyframe, page.dataoffsets[0] if offset is None else offset, index, out)
-            else:
+                self._require_begun(page)
+                offset = page.dataoffsets[0] if _is_raw(page) else None
+            if offset is None:
                 self._decoded(page, index, out)
+            else:
+                self._raw(page.keyframe, offset, index, out)
         except (VolprocError, MemoryError):
             raise
         except Exception as error:  # each codec has errors of its own
             raise explained(error, "read", self.path) from error
+
+    def _require_begun(self, page: Any) -> None:
+        if not any(page.databytecounts) or not any(page.dataoffsets):
+            raise InputError(f"{self.path} is unfinished or damaged: page {page.index} has no data")
 
     def _raw(self, key: Any, offset: int, index: Index, out: NDArray[Any]) -> None:
         _, depth, height, width, samples = key.shaped
@@ -149,6 +153,15 @@ class Tiff:
         if len(data) < length or not length:
             raise InputError(f"{self.path} is truncated or damaged: there is no data at byte {offset:,}")
         return data
+
+
+def _is_raw(page: Any) -> bool:
+    """tifffile answers for the first of several pages, but each may have its strips apart."""
+    key, offsets, lengths = page.keyframe, page.dataoffsets, page.databytecounts
+    if page is key or not key.is_final:
+        return key.is_final
+    gaps = (b - a - length for a, b, length in zip(offsets, offsets[1:], lengths, strict=False))
+    return sum(lengths) >= key.nbytes and not any(gaps)
 
 
 def segment_shape(key: Any) -> tuple[int, int, int]:
