@@ -109,6 +109,7 @@ def _train(path):
     from cellpose import train
 
     rng, planes, net = np.random.default_rng(0), _examples(), untrained(diameter=DIAMETER)
+    net.to(memory_format=torch.channels_last)  # quicker on a CPU
     optimiser = torch.optim.AdamW(net.parameters(), 3e-3, weight_decay=1e-5)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda i: min(1, (i + 1) / 10) * (1 - i / STEPS))
     for _ in range(STEPS):

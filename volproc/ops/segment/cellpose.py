@@ -74,7 +74,9 @@ class Cellpose(Model):
         self.min_size = max(checks.whole("min_size", eval_options.pop("min_size", 15), minimum=-1), 0)
         self.options = _checked(eval_options)
         self.weights = Weights(model)
-        self._expected = self.diameter or self.weights.diameter()
+        trained, resized = self.weights.diameters()
+        self._expected = self.diameter or trained
+        self._zoom = resized / self._expected
 
     def __repr__(self) -> str:
         return f"Cellpose({self.weights.pretrained or self.weights.path!r}, diameter={self.diameter})"
@@ -117,8 +119,7 @@ class Cellpose(Model):
 
     def memory(self, shape: tuple[int, ...], channels: int) -> int:
         network = {3: 700, 4: 4000}[major_version()] * 2**20
-        zoom = (self.weights.diameter() / self._expected) ** len(shape)
-        return network + int(math.prod(shape) * (60 + 60 * zoom))
+        return network + int(math.prod(shape) * (60 + 60 * self._zoom ** len(shape)))
 
     def statistics(self, histograms: Sequence[Histogram]) -> Statistics:
         ranges = []
@@ -157,11 +158,11 @@ class Cellpose(Model):
 
     def _picks(self, count: int, owner: object) -> list[int]:
         """Which of `count` channels the network gets."""
-        if self.channels is None or count == 1:
+        if self.channels is None or (count == 1 and max(self.channels) <= 1):
             return list(range(count))
         if not self.channels[0] or max(self.channels) > count:
             raise InputError(
-                f"channels={list(self.channels)} does not pick from the {count} channels of {owner}. "
+                f"channels={list(self.channels)} does not pick from the {count} channel(s) of {owner}. "
                 "They count from 1; for their mean, add a step to preprocess="
             )
         return [channel - 1 for channel in self.channels if channel]
@@ -199,7 +200,7 @@ class Cellpose(Model):
     def _evaluate(self, network: Any, image: NDArray[np.float32], options: dict[str, Any]) -> NDArray[Any]:
         # Cellpose drops an axis of length 1, and fails on one that its resizing brings below 2.
         shape = image.shape[:-1]
-        zoom = np.full(len(shape), float(getattr(network, "diam_mean", 30)) / self._expected)
+        zoom = np.full(len(shape), self._zoom)
         if options["do_3D"]:
             zoom[0] *= options["anisotropy"]
         short = np.maximum(np.ceil(2 / np.minimum(zoom, 1)).astype(int) - shape, 0)

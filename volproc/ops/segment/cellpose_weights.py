@@ -14,7 +14,7 @@ from volproc.errors import InputError
 from volproc.storage.files import file_digest
 
 log = logging.getLogger("volproc")
-USUAL_DIAMETER = 30.0  # of the objects that the pretrained networks know
+_USUAL_DIAMETER, _PRETRAINED_DIAMETERS = 30.0, {"nuclei": 17.0}
 _INSTALL = "install the extra `cellpose` of volproc, or run: pip install 'cellpose>=3.1,<5'"
 
 
@@ -76,11 +76,14 @@ class Weights:
             raise InputError(f"the Cellpose weights {self.path} are gone; put them back") from None
         return _digest(self.path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
-    def diameter(self) -> float:
-        """Of the objects that Cellpose expects when it is given no diameter."""
+    def diameters(self) -> tuple[float, float]:
+        """That which Cellpose expects when it is given none, and that which it resizes objects to."""
         if self.pretrained or major_version() == 4:
-            return USUAL_DIAMETER
-        return float(self._read().get("diam_labels", USUAL_DIAMETER))
+            return (_PRETRAINED_DIAMETERS.get(str(self.pretrained), _USUAL_DIAMETER),) * 2
+        state = self._read()
+        return float(state.get("diam_labels", _USUAL_DIAMETER)), float(
+            state.get("diam_mean", _USUAL_DIAMETER)
+        )
 
     def fetch(self) -> None:
         """Download them if need be, check that they suit this Cellpose, and note their digest."""
@@ -100,7 +103,15 @@ class Weights:
         # Version 3 knows the scale of its own models by their names.
         named = self.pretrained and major_version() == 3
         choice = {"model_type": self.pretrained} if named else {"pretrained_model": self.path}
+        if major_version() == 3:
+            options["mkldnn"] = False  # with it, Cellpose copies the whole network for each batch
         model = library().CellposeModel(gpu=device.type != "cpu", device=device, **choice, **options)
+        if major_version() == 3 and device.type == "cpu":
+            import torch
+
+            model.net.to(
+                memory_format=torch.channels_last
+            )  # the layout that CPU convolutions are quickest in
         if not self.pretrained:
             # Cellpose leaves random whatever the file does not hold.
             stored = {key.removeprefix("module.") if major_version() == 4 else key for key in self._read()}

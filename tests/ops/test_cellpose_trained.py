@@ -1,0 +1,118 @@
+"""Cellpose 3 with trained weights, against Cellpose itself on the whole volume."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import volproc as vp
+from tests.networks import DIAMETER
+from volproc.algorithms.cells import cells, render
+from volproc.algorithms.seams import seam_score
+from volproc.launch.local import devices
+from volproc.ops.segment.cellpose_weights import library
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+on_cpu = pytest.mark.cellpose(version=3)
+# Without the mark `cellpose`, since a machine with no GPU may skip these even in CI.
+on_gpu = pytest.mark.skipif(not devices(), reason="there is no GPU")
+
+
+def whole(weights, image, gpu=False, **options):
+    if image.ndim == 3:
+        options |= {"z_axis": 0, "do_3D": "stitch_threshold" not in options}
+    network = library().CellposeModel(gpu=gpu, pretrained_model=str(weights))
+    return network.eval(image, diameter=DIAMETER, channels=[0, 0], **options)[0]
+
+
+def score(weights, folder, shape, block, gpu=False, keep=1, squash=1, **options):
+    image = render(cells(shape, DIAMETER, keep, seed=3))[::squash]
+    source = vp.open(image, voxel_size=(squash, *[1] * (len(shape) - 1)))
+    model = vp.Cellpose(weights, diameter=DIAMETER, gpu=gpu, **options)
+    labels = vp.segment(source, folder / "cells.ome.zarr", model=model, block=block)
+    vp.run(labels, workers=0, progress=False)
+    expected = whole(weights, image, gpu, anisotropy=squash, **options)
+    print(found := seam_score(expected, labels.read(), block), expected.max(), "objects")
+    return found
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("shape", "block", "cut"),
+    [((384, 384), (96, 96), 100), ((16, 64, 96), (16, 64, 48), 4)],
+    ids=["2D", "3D"],
+)
+def test_at_most_20_in_1000_cut_objects_are_wrong(cellpose_weights, tmp_path, shape, block, cut):
+    found = score(cellpose_weights, tmp_path, shape, block)
+    assert found.cut >= cut
+    assert found.per_thousand <= 20
+
+
+@on_cpu
+def test_a_block_of_noise_beside_nuclei_has_no_objects(cellpose_weights, tmp_path):
+    truth = cells((96, 288), DIAMETER) * (np.arange(288) < 80)
+    image, model = render(truth), vp.Cellpose(cellpose_weights, gpu=False)
+    assert model(image[:, 192:], voxel_size=1).any()  # scaled alone, the noise has objects
+    vp.run(labels := vp.segment(image, tmp_path / "out.zarr", model=model, block=96), workers=0)
+    assert labels[:, :80].any() and not labels[:, 96:].any()
+
+
+@on_cpu
+def test_the_command_leaves_no_seams_and_the_audit_agrees(cellpose_weights, tmp_path):
+    def volproc(*words):
+        command = [sys.executable, "-m", "volproc", *map(str, words)]
+        return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    np.save(tmp_path / "raw.npy", image := render(cells((128, 128), DIAMETER, seed=3)))
+    flags = ["--model", "cellpose", "--weights", cellpose_weights, "--block", 64]
+    volproc("segment", "raw.npy", "cells.ome.zarr", *flags, "--workers", 1)
+    found = seam_score(whole(cellpose_weights, image), vp.open(tmp_path / "cells.ome.zarr").read(), (64, 64))
+    audit = json.loads(volproc("audit", "cells.ome.zarr", "--json"))
+    assert found.cut > 10 and audit["cut"] > 10
+    assert found.wrong == audit["wrong"] == 0
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("shape", "block", "options"),
+    [
+        ((2048, 2048), (128, 128), {}),
+        ((192, 192, 192), (64, 64, 64), {}),
+        ((192, 192, 192), (64, 64, 64), {"keep": 0.4}),
+        ((192, 192, 192), (32, 64, 64), {"squash": 2}),
+    ],
+    ids=["2D", "3D", "sparse", "anisotropic"],
+)
+def test_on_a_gpu_at_most_20_in_1000_cut_objects_are_wrong(cellpose_weights, tmp_path, shape, block, options):
+    assert score(cellpose_weights, tmp_path, shape, block, gpu=True, **options).per_thousand <= 20
+
+
+@on_gpu
+@pytest.mark.parametrize("gpu", [True, None, False])
+def test_each_gpu_gets_one_worker_whose_network_is_on_it(cellpose_weights, tmp_path, gpu):
+    class Watched(vp.Cellpose):
+        def _evaluate(self, network, image, options):
+            where = f"{network.net.device.type} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
+            (tmp_path / f"{os.getpid()}.pid").write_text(where)
+            return super()._evaluate(network, image, options)
+
+    image = render(cells((256, 256), DIAMETER))
+    labels = vp.segment(image, tmp_path / "out.zarr", model=Watched(cellpose_weights, gpu=gpu), block=64)
+    vp.run(labels, workers=len(devices()) + 1)
+    workers = [file.read_text() for file in tmp_path.glob("*.pid")]
+    if gpu is False:
+        assert {worker.split()[0] for worker in workers} == {"cpu"}
+    else:
+        assert len(set(workers)) == len(workers) and set(workers) <= {f"cuda {each}" for each in devices()}
+    assert seam_score(whole(cellpose_weights, image, gpu=True), labels.read(), (64, 64)).per_thousand <= 20
+
+
+@on_gpu
+def test_on_a_gpu_one_block_gets_the_labels_that_cellpose_gives(cellpose_weights):
+    image = render(cells((64, 64, 64), DIAMETER))
+    ours, theirs = vp.Cellpose(cellpose_weights, gpu=True)(image), whole(cellpose_weights, image, gpu=True)
+    assert seam_score(theirs, ours, image.shape).wrong == 0
+    assert np.mean((ours > 0) != (theirs > 0)) < 1e-4
