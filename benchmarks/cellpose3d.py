@@ -1,0 +1,76 @@
+"""Cellpose 3 in 3D, beside `cellpose.contrib`: the same weights and blocks, and each tool's default halo.
+
+The weights are the tests' (tests/networks.py), and the reference is Cellpose on the whole volume.
+"""
+
+import os
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import zarr
+
+import volproc as vp
+from benchmarks.harness import measure, peer, show
+from tests import networks
+from volproc.algorithms.cells import cells, render
+from volproc.algorithms.seams import seam_score
+from volproc.graph.grid import Grid
+
+SHAPE, BLOCK, DIAMETER = (96, 96, 96), (48, 48, 48), int(networks.DIAMETER)
+
+CONTRIB = """
+import sys
+import zarr
+
+# It passes the mode by position, which Zarr 3 refuses.
+by_name = zarr.open
+zarr.open = lambda store=None, mode=None, **options: by_name(store, mode=mode, **options)
+from cellpose.contrib.distributed_segmentation import distributed_eval
+
+if __name__ == "__main__":
+    weights, diameter, gpu, workers, *block = sys.argv[1], *map(int, sys.argv[2:])
+    distributed_eval(
+        input_zarr=zarr.open("raw.zarr", "r"),
+        blocksize=block,
+        write_path="contrib.zarr",
+        model_kwargs={"pretrained_model": weights, "gpu": bool(gpu)},
+        eval_kwargs={"diameter": diameter, "do_3D": True, "z_axis": 0, "channels": [0, 0]},
+        cluster_kwargs={
+            "n_workers": workers, "ncpus": 1, "threads_per_worker": 1, "memory_limit": 0,
+            "host": "127.0.0.1", "dashboard_address": None,
+        },
+    )
+"""
+
+
+def main(scratch: Path, shape=SHAPE, block=BLOCK, gpu=False):
+    """With `gpu`, each tool gets one worker on it; else two on the CPU."""
+    from cellpose.models import CellposeModel
+
+    weights, image, workers = networks.trained(), render(cells(shape, DIAMETER, seed=7)), 1 if gpu else 2
+    zarr.create_array(scratch / "raw.zarr", data=image, chunks=block)
+    (scratch / "contrib.py").write_text(CONTRIB)
+    (scratch / ".config" / "dask").mkdir(parents=True)  # it writes there, so it gets a home of its own
+    same = [f"{name}=={version(name).partition('+')[0]}" for name in ("cellpose", "torch", "zarr")]
+    python = peer("cellpose3d", *same, "dask[distributed]", "dask-image", "dask-jobqueue")
+
+    flags = {"model": "cellpose", "weights": weights, "diameter": DIAMETER, "workers": workers}
+    flags["block"] = ",".join(map(str, block))
+    ours = [sys.executable, "-m", "volproc", "segment", "raw.zarr", "volproc.zarr"]
+    ours += ["--gpu" if gpu else "--no-gpu", *(f"--{name}={value}" for name, value in flags.items())]
+    theirs = [python, "contrib.py", weights, DIAMETER, int(gpu), workers, *block]
+    usages = {
+        "volproc": measure(ours, cwd=scratch),
+        "contrib": measure(theirs, cwd=scratch, env=os.environ | {"HOME": str(scratch)}),
+    }
+    show(f"Cellpose 3 in 3D on the {'GPU' if gpu else 'CPU'}: {shape} in blocks of {block}", usages)
+
+    network = CellposeModel(gpu=gpu, pretrained_model=str(weights))
+    whole = network.eval(image, diameter=DIAMETER, do_3D=True, z_axis=0, channels=[0, 0])[0]
+    for name, halo in {"volproc": DIAMETER, "contrib": 2 * DIAMETER}.items():
+        score = seam_score(whole, vp.open(scratch / f"{name}.zarr").read(), block)
+        print(
+            f"{name}: {score.wrong} wrong of {score.cut} cut objects ({score.per_thousand:.0f} per 1,000); "
+            f"{Grid(shape, block).overhead((halo,) * 3):.2f} voxels through the network per output voxel"
+        )
