@@ -18,6 +18,7 @@ class Place:
     path: str
     record: Record
     folder: WorkFolder
+    in_place: bool  # whether it is the levels that were added to what is at `path`
 
 
 def locate(out: str | os.PathLike[str], workdir: str | None = None) -> list[Place]:
@@ -35,7 +36,9 @@ def locate(out: str | os.PathLike[str], workdir: str | None = None) -> list[Plac
     for inner, record in records.items():
         if isinstance(record, Record):
             destination.workdir = workdir or record.workdir
-            places.append(Place(output.path, record, WorkFolder(destination.work_folder() / inner)))
+            places.append(
+                Place(output.path, record, WorkFolder(destination.work_folder() / inner), bool(inner))
+            )
     if not places:
         why = (
             "was not made by volproc" if destination.occupied() else "does not exist, and no run has begun it"

@@ -125,6 +125,7 @@ class _Segment(VolumeOperation):
         assert isinstance(predict, Predict) and isinstance(agglomerate, Agglomerate)
         boxes = agglomerate.boxes()
         self.output.write_table("boxes", boxes if "t" in self.segmenter.source.axes else boxes[..., 1:])
+        self.output.write_table("sizes", np.asarray(agglomerate.load("sizes"), np.int64))
         super().finish(stages)
         findings = [f"{len(boxes):,} object{'s' * (len(boxes) != 1)}"]
         if (threshold := predict.statistics().threshold) is not None:

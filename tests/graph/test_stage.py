@@ -1,0 +1,89 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from funlib.geometry import Roi
+from scipy import ndimage
+
+import volproc as vp
+from tests.runs import IMAGE, QUIET, ROOT
+
+
+class Extremes(vp.Stage):
+    def __init__(self, folder, size=3, **options):
+        self.size, source = size, vp.open(IMAGE, voxel_size=(25, 9.8, 9.8), unit="nm")
+        outputs = [source.like(folder / "low.zarr"), source.like(folder / "high.zarr", dtype="f4")]
+        super().__init__(inputs=[source], outputs=outputs, block=16, halo=2, **options)
+
+    def setup(self):
+        def both(block):
+            data = block.read(self.inputs[0])
+            block.write(self.outputs[0], block.trim(ndimage.minimum_filter(data, self.size)))
+            block.write(self.outputs[1], block.trim(ndimage.maximum_filter(data, self.size)))
+
+        yield both
+
+
+def test_a_stage_writes_several_outputs_that_feed_later_operations(tmp_path):
+    low, high = Extremes(tmp_path).outputs
+    vp.run(later := vp.map_blocks(high, tmp_path / "later.zarr", fn=np.negative, block=16), **QUIET)
+    assert np.array_equal(low.read(), ndimage.minimum_filter(IMAGE, 3))
+    assert np.array_equal(-later.read(), ndimage.maximum_filter(IMAGE, 3))
+    assert vp.open(later.path).voxel_size == (25, 9.8, 9.8)
+
+
+def test_attributes_and_files_are_in_the_recipe(tmp_path):
+    (weights := tmp_path / "weights").write_text("1")
+    vp.run(Extremes(tmp_path, files=[weights]), **QUIET)
+    with pytest.raises(vp.StaleOutput, match="size: 3 -> 5"):
+        vp.run(Extremes(tmp_path, 5, files=[weights]), **QUIET)
+    weights.write_text("2")
+    with pytest.raises(vp.StaleOutput, match="file"):
+        vp.run(Extremes(tmp_path, files=[weights]), **QUIET)
+
+
+def test_a_deleted_output_of_two_is_made_again(tmp_path):
+    import shutil
+
+    vp.run(Extremes(tmp_path), **QUIET)
+    shutil.rmtree(tmp_path / "high.zarr")
+    vp.run(stage := Extremes(tmp_path), **QUIET)
+    assert np.array_equal(stage.outputs[1].read(), ndimage.maximum_filter(IMAGE, 3))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda s, b: b.read(s.inputs[0], Roi((0, 0, 0), (32, 32, 32))), "outside the block's read ROI"),
+        (lambda s, b: b.write(s.outputs[0], b.read(s.inputs[0])), "need"),
+        (lambda s, b: b.write(s.outputs[0], np.full((16, 16, 16), 0.5)), "uint8"),
+        (lambda s, b: b.read(s.inputs[0]), "returns a dict or None"),
+    ],
+)
+def test_mistakes_in_a_block_function_are_explained(tmp_path, mistake, message):
+    class Wrong(Extremes):
+        def setup(self):
+            yield lambda block: mistake(self, block)
+
+    with pytest.raises(vp.RunFailed, match=message):
+        vp.run(Wrong(tmp_path), retries=0, **QUIET)
+
+
+@pytest.mark.slow
+@pytest.mark.cellpose(version=3)  # which brings torch
+def test_the_torch_task_equals_its_network_on_the_whole_volume(tmp_path):
+    import torch
+
+    torch.manual_seed(0)
+    network = torch.nn.Conv3d(1, 1, 3, padding=1)
+    torch.jit.script(network).save(tmp_path / "network.pt")
+    vp.run(vp.convert(IMAGE, tmp_path / "raw.zarr"), **QUIET)
+    words = ["raw.zarr", "network.pt", "out", "--halo=1", "--block=16", "--workers=1"]
+    subprocess.run([sys.executable, ROOT / "tasks/torch_stage.py", *words], cwd=tmp_path, check=True)
+    whole = network(torch.from_numpy(IMAGE.astype("f4"))[None, None]).sigmoid()[0, 0].detach().numpy()
+    probability = vp.open(tmp_path / "out/probability.ome.zarr").read()
+    np.testing.assert_allclose(probability, whole, atol=1e-4)
+    assert np.array_equal(
+        vp.open(tmp_path / "out/objects.ome.zarr").read(), ndimage.label(probability > 0.5)[0]
+    )

@@ -1,0 +1,68 @@
+import tempfile
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import ndimage
+
+import volproc as vp
+from tests.runs import IMAGE, QUIET, copy
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from(["yx", "zyx", "cyx", "tzyx", "tczyx"]),
+    st.integers(4, 12),
+    st.integers(0, 5),
+    st.randoms(),
+)
+def test_blocks_equal_the_whole(axes, block, reach, chance):
+    shape = [chance.randint(1, 2) if axis in "tc" else chance.randint(1, 13) for axis in axes]
+    data = np.random.default_rng(0).integers(0, 999, shape, np.int16)
+    spatial = tuple(range(-len(axes.lstrip("tc")), 0))
+
+    def largest(part):
+        return ndimage.maximum_filter(part, 2 * reach + 1, axes=spatial)
+
+    with tempfile.TemporaryDirectory() as folder:
+        result = vp.map_blocks(
+            vp.open(data, axes=axes), f"{folder}/o.zarr", fn=largest, block=block, halo=reach
+        )
+        vp.run(result, **QUIET)
+        np.testing.assert_array_equal(vp.open(result.path).read(), largest(data), strict=True)
+
+
+def test_crop_kwargs_channels_and_dtype(tmp_path):
+    def places(part, crop, scale):
+        return np.mgrid[crop] * scale
+
+    options = {"kwargs": {"scale": 0.5}, "channels": 3, "dtype": "f4", "block": 16, "halo": 3}
+    vp.run(result := vp.map_blocks(IMAGE, tmp_path / "o.zarr", fn=places, **options), **QUIET)
+    assert result.axes == "czyx" and np.array_equal(result.read(), np.indices(IMAGE.shape) / 2)
+
+
+def test_blocks_outside_the_mask_are_not_computed(tmp_path):
+    mask = np.zeros((4, 4, 4), bool)
+    mask[1, 2, 3] = True
+    result, trace = copy(tmp_path, mask=mask)
+    vp.run(result, **QUIET)
+    assert trace.corners() == ["0_16_16"]
+    assert np.array_equal(result.read(), IMAGE * np.kron(mask, np.ones((8, 8, 8), np.uint8)))
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [(lambda x: x / 2, "uint8"), (lambda x: x[1:], "spatial shape"), (lambda x: None, "one array")],
+)
+def test_a_wrong_result_fails_its_block(tmp_path, fn, message):
+    with pytest.raises(vp.RunFailed, match=message):
+        vp.run(vp.map_blocks(IMAGE, tmp_path / "o.zarr", fn=fn), **QUIET)
+
+
+@pytest.mark.parametrize(
+    "options", [{"fn": 3}, {"block": (8, 8)}, {"halo": -1}, {"dtype": "text"}, {"kwargs": {"nope": 1}}]
+)
+def test_bad_arguments_are_refused_at_the_call(tmp_path, options):
+    with pytest.raises(vp.InputError):
+        vp.map_blocks(IMAGE, tmp_path / "o.zarr", **{"fn": lambda x: x} | options)
