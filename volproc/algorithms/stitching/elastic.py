@@ -44,28 +44,40 @@ def fit_meshes(
     if not any(len(patches.points) for _, _, patches in matches):
         return Fit({}, None, None)
     system = _System(shapes, positions, matches, spacing)
-    held_out = np.random.default_rng(0).random(len(system.gaps)) < 0.2
+    held_out, everything = (
+        np.random.default_rng(0).random(len(system.gaps)) < 0.2,
+        np.ones(len(system.gaps), bool),
+    )
     nodes = np.zeros((system.spread.shape[1], shapes.shape[1]))
-    errors: tuple[float | None, float | None] = (None, None)
-    helps = False
-    if held_out.sum() >= _FEWEST_HELD_OUT:
-        rigid = system.error(nodes, held_out)
-        if rigid <= _WORTH_IT and not always:
-            return Fit({}, rigid, None)
-        nodes = system.fit(nodes, ~held_out, steps=30, warm=False)
-        if system.error(nodes, held_out) < 0.95 * rigid:
-            nodes = system.fit(nodes, ~held_out, steps=40, warm=True)
-        elastic = system.error(nodes, held_out)
-        errors, helps = (rigid, elastic), elastic < 0.85 * rigid and rigid - elastic > _WORTH_IT
-    if not (helps or always):
-        return Fit({}, *errors)
-    nodes = system.fit(nodes, np.ones(len(held_out), bool), steps=40, warm=errors[0] is not None)
-    nodes = system.fit(nodes, np.ones(len(held_out), bool), steps=120, warm=True)
+    rigid = elastic = None
+    if held_out.sum() >= _FEWEST_HELD_OUT and (rigid := system.error(nodes, held_out)) > _WORTH_IT:
+        nodes, elastic = _validated(system, nodes, held_out)
+    if not (always or (rigid and elastic is not None and elastic < min(0.85 * rigid, rigid - _WORTH_IT))):
+        return Fit({}, rigid, elastic)
+    for steps in (40, 120):
+        nodes = system.fit(nodes, everything, steps)
     parts = np.split(nodes.astype(np.float32), system.starts[1:-1])
     meshes = [
         np.ascontiguousarray(part.T).reshape(-1, *n) for part, n in zip(parts, system.counts, strict=True)
     ]
-    return Fit({tile: mesh for tile, mesh in enumerate(meshes) if mesh.any()}, *errors)
+    return Fit({tile: mesh for tile, mesh in enumerate(meshes) if mesh.any()}, rigid, elastic)
+
+
+def _validated(system: _System, rigid: Array, held_out: Array) -> tuple[Array, float]:
+    """A fit without the patches `held_out`, as stiff as suits those best, and their error."""
+    nodes = system.fit(rigid, ~held_out, 30)
+    if (error := system.error(nodes, held_out)) > 0.95 * system.error(rigid, held_out):
+        return nodes, error
+    nodes = system.fit(nodes, ~held_out, 40)
+    error = system.error(nodes, held_out)
+    for _ in range(3):
+        system.stiffness /= 8
+        softer = system.fit(nodes, ~held_out, 40)
+        if system.error(softer, held_out) > 0.95 * error:
+            system.stiffness *= 8
+            break
+        nodes, error = softer, system.error(softer, held_out)
+    return nodes, error
 
 
 class _System:
@@ -98,11 +110,11 @@ class _System:
         trace = np.trace(self.information, axis1=1, axis2=2) / nodes.shape[1]
         return float(np.sqrt(np.median((self._misfit(nodes) / trace)[which])))
 
-    def fit(self, nodes: Array, which: Array, *, steps: int, warm: bool) -> Array:
+    def fit(self, nodes: Array, which: Array, steps: int) -> Array:
         """Reweighted from `nodes`, so that patches far from the others' consensus count for little."""
         misfit = self._misfit(nodes)
         scale = max(9 * np.median(misfit[which]), 9)
-        weights = which / (1 + misfit / scale) ** (2 if warm else 1)
+        weights = which / (1 + misfit / scale) ** (2 if nodes.any() else 1)
         return self._solve(nodes, self.information * weights[:, None, None], steps)
 
     def _misfit(self, nodes: Array) -> Array:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from volproc.algorithms.stitching.sampling import Array
-
-MIN_SCORE = 0.3  # empty overlaps score below 0.2
-SURE = 0.7  # the rivalry up to which a match needs no other to bear it out
+from volproc.algorithms.stitching.verdicts import certainty, is_plausible
 
 
 def overlapping_pairs(begin: Array, end: Array, limit: float = np.inf) -> Array | None:
@@ -42,7 +40,13 @@ def common_step(steps: Array, scores: Array, rivalries: Array, *, tolerance: Arr
     """The step between neighbours on which the convincing matches agree, if there is one."""
     if not len(steps):
         return None
-    weights = (scores >= MIN_SCORE) * (1 - rivalries)
+    weights = is_plausible(scores, rivalries) * (1 - rivalries)
     agree = (np.abs(steps[:, None] - steps) <= tolerance).all(2) & (weights > 0)
-    support = agree @ weights
-    return np.median(steps[agree[support.argmax()]], axis=0) if support.max() >= 1 - SURE else None
+    best = agree[(agree @ weights).argmax()]
+    convincing = (certainty(scores, rivalries)[best] > 0).any() or best.sum() > max(len(steps) / 2, 1)
+    return np.median(steps[best], axis=0) if convincing else None
+
+
+def shared_extents(begin: Array, shapes: Array, pairs: Array) -> Array:
+    """For each pair of boxes, the shape of their overlap."""
+    return ((begin + shapes)[pairs].min(1) - begin[pairs].max(1)).clip(0)

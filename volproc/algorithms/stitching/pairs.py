@@ -10,10 +10,11 @@ import numpy as np
 from volproc.algorithms.stitching.correlation import best_shift
 from volproc.algorithms.stitching.patches import Patches, match_patches, refine_shift
 from volproc.algorithms.stitching.sampling import Array, binned, bins_for
+from volproc.algorithms.stitching.verdicts import certainty
 
 _SEARCH_VOXELS = 2**18
 _SEARCH_LENGTH = 256  # binned this far, a lens's distortion is about a voxel and does not blur the peak
-_CONVINCING = 0.5  # a rivalry at which no other scale is tried
+_CONVINCING = 0.15  # a certainty at which no other scale is tried
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,9 @@ def search(a: Image, b: Image, low: Array, high: Array) -> Match | None:
         bins = fine * more
         small_a, small_b = (binned(image, more) for image in images)
         found = best_shift(small_a, small_b, (low - origin) // bins, -((origin - high) // bins))
-        if found and (best is None or found[2] < best.rivalry):
+        if found and (best is None or certainty(*found[1:]) > certainty(best.score, best.rivalry)):
             best = Match(origin + found[0] * bins, found[1], found[2], 1 / bins**2)
-        if best and best.rivalry < _CONVINCING:
+        if best and certainty(best.score, best.rivalry) > _CONVINCING:
             break
     return best
 

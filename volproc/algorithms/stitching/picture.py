@@ -29,20 +29,24 @@ def draw_layout(
     scale = np.clip(60 * extent.max() / size.min(), 900, 3000) / extent.max()
     corner, size = corner * scale + (_MARGIN, _MARGIN + _LEGEND), size * scale
     width, height = np.ceil((corner + size).max(0) + _MARGIN).astype(int).tolist()
-    image = Image.new("RGB", (max(width, 760), height), "white")
+    image = Image.new("RGB", (max(width, 860), height), "white")
     pen, font = ImageDraw.Draw(image, "RGBA"), ImageFont.load_default(14)
     for index, box in enumerate(np.hstack([corner, corner + size]).tolist()):
-        pen.rectangle(box, _UNLINKED if index in unlinked else (90, 110, 140, 28), "#57606a")
+        pen.rectangle(box, _UNLINKED if index in unlinked else (90, 110, 140, 28), "#58606a")
     centres = (corner + size / 2).tolist()
     for link in sorted(links, key=lambda link: (link["status"] != "empty", link["status"] != "kept")):
         ends = [tuple(centres[tile]) for tile in link["tiles"]]
-        pen.line(ends, _colour(link), 1 if link["status"] == "empty" else int(np.clip(size.min() / 30, 2, 5)))
+        pen.line(
+            ends,
+            _colour(link),
+            1 if link["status"] in ("empty", "ambiguous") else int(np.clip(size.min() / 30, 2, 5)),
+        )
     for index, centre in enumerate(centres if size.min() >= 40 else ()):
         left, top, right, bottom = pen.textbbox(centre, str(index), font, "mm")
-        pen.rounded_rectangle((left - 4, top - 4, right + 4, bottom + 4), 4, "white", "#57606a")
+        pen.rounded_rectangle((left - 4, top - 4, right + 4, bottom + 4), 4, "white", "#58606a")
         pen.text(centre, str(index), "black", font, "mm")
     x = float(_MARGIN)
-    keys = [*(key[1:] for key in _SCORES), (_DROPPED, "dropped"), (_EMPTY, "empty overlap")]
+    keys = [*(key[1:] for key in _SCORES), (_DROPPED, "dropped (thin: ambiguous)"), (_EMPTY, "empty overlap")]
     for colour, text in (*keys, (_UNLINKED, "tile with no link")):
         pen.rectangle((x, _MARGIN, x + 22, _MARGIN + 14), colour)
         pen.text((x + 28, _MARGIN + 7), text, "black", font, "lm")

@@ -8,12 +8,13 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
-from volproc.algorithms.stitching.overlaps import MIN_SCORE, SURE
+from volproc.algorithms.stitching.overlaps import shared_extents
 from volproc.algorithms.stitching.sampling import Array
+from volproc.algorithms.stitching.verdicts import certainty, is_empty, is_plausible
 
 STATUSES = ("kept", "empty", "ambiguous", "inconsistent")
 KEPT, EMPTY, AMBIGUOUS, INCONSISTENT = range(4)
-_DOUBTFUL = 0.95
+_THINNEST = 8  # voxels of overlap; a pair that turns out to share less had nothing to match
 
 
 @dataclass(frozen=True)
@@ -27,42 +28,35 @@ class Links:
     precisions: Array
 
 
-def solve_positions(stage: Array, links: Links, tolerance: Array) -> tuple[Array, Array]:
+def solve_positions(stage: Array, shapes: Array, links: Links, tolerance: Array) -> tuple[Array, Array]:
     """Each tile's position, and each link's index in `STATUSES`.
 
     A group of linked tiles stays, as a whole, where the stage put it. A link is inconsistent
     if the others disagree with it by more than `tolerance`.
     """
-    status = np.where(links.scores < MIN_SCORE, EMPTY, np.where(links.rivalries > SURE, AMBIGUOUS, KEPT))
-    surprise = links.shifts - offsets(stage, links.pairs)
+    count, pairs, surprise = len(stage), links.pairs, links.shifts - offsets(stage, links.pairs)
+    distinct = certainty(links.scores, links.rivalries) > 0
+    # Two unrelated corners with one nucleus each match well, so a corner alone moves no tile.
+    sure = distinct & ~_corners(count, pairs, shared_extents(stage, shapes, pairs).prod(1))
+    doubtful = is_plausible(links.scores, links.rivalries) & ~sure
+    joining = sure | _borne_out(count, pairs, surprise, sure, doubtful, tolerance)
+    groups = connected(count, pairs[joining])
+    used = np.flatnonzero(joining | (doubtful & (groups[pairs[:, 0]] == groups[pairs[:, 1]])))
     # Among links that contradict each other, the one that is least distinct and furthest from the stage goes.
     distance = np.linalg.norm(surprise, axis=1)
-    usual = np.median(distance[status == KEPT]) if (status == KEPT).any() else 0
-    trust = (1.2 - links.rivalries) / np.sqrt(1 + distance / (usual + 1))
-    doubtful = (status == AMBIGUOUS) & (links.rivalries <= _DOUBTFUL)
-    status[_borne_out(len(stage), links.pairs, surprise, status == KEPT, doubtful, tolerance)] = KEPT
-    used = np.flatnonzero(status == KEPT)
-    weights = trust[used]
-    for _ in range(25):  # least absolute residuals, which leave a wrong link's error on that link
-        moves = _fit(len(stage), links.pairs[used], surprise[used], weights)
-        misfit = np.abs((offsets(moves, links.pairs[used]) - surprise[used]) / tolerance).max(1)
-        if misfit.max(initial=0) < 0.1:
-            break
-        weights = trust[used] / np.maximum(misfit, 0.05)
-    status[used[misfit > 1]] = INCONSISTENT
-    kept = status == KEPT
-    moves = _fit(
-        len(stage), links.pairs[kept], surprise[kept], _precise(links.precisions[kept], misfit[misfit <= 1])
-    )
-    groups = connected(len(stage), links.pairs[kept])
+    usual = np.median(distance[joining]) if joining.any() else 0
+    trust = (1.2 - links.rivalries) * np.where(joining, 1, 0.4) / np.sqrt(1 + distance / (usual + 1))
+    misfit = _misfits(count, pairs[used], surprise[used], trust[used], tolerance)
+    kept, weights = used[misfit <= 1], _precise(links.precisions[used][misfit <= 1], misfit[misfit <= 1])
+    moves, groups = _fit(count, pairs[kept], surprise[kept], weights), connected(count, pairs[kept])
     means = np.stack([np.bincount(groups, move) for move in moves.T], 1) / np.bincount(groups)[:, None]
     # By whole voxels, so that tiles a whole number of voxels apart are fused without interpolation.
-    return stage + moves - np.round(means)[groups], status
-
-
-def is_worth_refining(score: float, rivalry: float) -> bool:
-    """Whether a link may be kept."""
-    return score >= MIN_SCORE and rivalry <= _DOUBTFUL
+    positions = stage + moves - np.round(means)[groups]
+    thin = (shared_extents(positions, shapes, pairs) < np.minimum(_THINNEST, shapes.min(0) / 4)).any(1)
+    status = np.where(distinct & np.isin(np.arange(len(pairs)), used), INCONSISTENT, AMBIGUOUS)
+    status[is_empty(links.scores, links.rivalries) | (thin & ~sure)] = EMPTY
+    status[kept] = KEPT
+    return positions, status
 
 
 def offsets(positions: Array, pairs: Array) -> Array:
@@ -74,6 +68,27 @@ def connected(count: int, pairs: Array) -> Array:
     """For each tile, the number of its group."""
     graph = sparse.coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(count, count))
     return csgraph.connected_components(graph, directed=False)[1]
+
+
+def _corners(count: int, pairs: Array, sizes: Array) -> Array:
+    """The pairs with a third tile that shares far more with each of them."""
+    shared: list[dict[int, float]] = [{} for _ in range(count)]
+    rows = list(zip(pairs.tolist(), sizes.tolist(), strict=True))
+    for (i, j), size in rows:
+        shared[i][j] = shared[j][i] = size
+    third = [max(min(s, shared[j].get(k, 0)) for k, s in shared[i].items()) for (i, j), _ in rows]
+    return np.greater(third, 2.5 * sizes)
+
+
+def _misfits(count: int, pairs: Array, wanted: Array, trust: Array, tolerance: Array) -> Array:
+    """In tolerances, after a fit of least absolute residuals, which leaves a wrong link's error on it."""
+    weights = trust
+    for _ in range(25):
+        misfit = np.abs((offsets(_fit(count, pairs, wanted, weights), pairs) - wanted) / tolerance).max(1)
+        if misfit.max(initial=0) < 0.1:
+            break
+        weights = trust / np.maximum(misfit, 0.05)
+    return misfit
 
 
 def _precise(precisions: Array, misfit: Array) -> Array:

@@ -137,7 +137,7 @@ class Registration(Operation):
         found, tiles = [], self.scene.tiles
         for status, why in (
             ("inconsistent", "contradict the others"),
-            ("ambiguous", "match in several ways"),
+            ("ambiguous", "are ambiguous"),
         ):
             if dropped := [
                 "{}-{}".format(*link["tiles"]) for link in placement.links if link["status"] == status

@@ -9,6 +9,7 @@ import numpy as np
 
 from volproc.algorithms.stitching.overlaps import common_step, grid_positions
 from volproc.algorithms.stitching.sampling import OVERLAP_VOXELS, Array
+from volproc.algorithms.stitching.verdicts import is_plausible
 from volproc.errors import InputError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
@@ -140,7 +141,6 @@ class Pairs(PairStage):
 
     def setup(self) -> Iterator[BlockFunction]:
         from volproc.algorithms.stitching.pairs import refine, search
-        from volproc.algorithms.stitching.solve import is_worth_refining
 
         scene, image, stage = self.scene, self.scene.images(), self.stage()
 
@@ -151,7 +151,7 @@ class Pairs(PairStage):
             )
             if (match := search(image(i), image(j), low, high)) is None:
                 return None
-            if is_worth_refining(match.score, match.rivalry):
+            if is_plausible(match.score, match.rivalry):
                 match = refine(image(i), image(j), match)
             return {
                 "shift": scene.from_level(i, j, match.shift),
@@ -188,7 +188,7 @@ class Solve(Stage):
             stage = self._pairs.stage() if self._pairs else self._scene.tiles.stage
             assert stage is not None
             links = self._links(stage)
-            positions, status = solve_positions(stage, links, self._scene.tolerance)
+            positions, status = solve_positions(stage, self._scene.tiles.shapes, links, self._scene.tolerance)
             placed = {"stage": stage, "positions": positions}
             placed["groups"] = connected(len(stage), links.pairs[status == KEPT])
             return placed | {"status": status, "shifts": links.shifts, "scores": links.scores}

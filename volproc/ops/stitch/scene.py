@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from volproc.algorithms.stitching.mesh import node_counts
-from volproc.algorithms.stitching.overlaps import overlapping_pairs
+from volproc.algorithms.stitching.overlaps import overlapping_pairs, shared_extents
 from volproc.algorithms.stitching.sampling import Array, bins_for
 from volproc.errors import InputError
 from volproc.graph import checks
@@ -39,7 +39,7 @@ class Scene:
             max_shift = np.ceil(np.maximum(0.15 * usual, np.minimum(0.4 * usual, 32)))
         self.max_shift = np.array(checks.per_axis("max_shift", max_shift, axes, "a tile"))
         if stride is None:
-            least = 8 if (usual > 1).sum() == 3 else 16
+            least = 8 if (usual > 1).sum() == 3 else 12
             bins = bins_for(usual, np.array(tiles.voxel_size), _PATCHES * least ** (usual > 1).sum())
             stride = np.round(least * np.maximum(bins, self.level.factor))
         self.stride = np.array(checks.per_axis("stride", stride, axes, "a tile", minimum=4))
@@ -78,8 +78,7 @@ class Scene:
         if tiles.stage is None or not len(self.pairs):
             shared = np.maximum(tiles.shapes[0] // (*[1] * (tiles.shapes.shape[1] - 1), 10), 1)
         else:
-            begin, end = tiles.stage[self.pairs], (tiles.stage + tiles.shapes)[self.pairs]
-            sizes = np.ceil(end.min(1) - begin.max(1)).astype(int)
+            sizes = np.ceil(shared_extents(tiles.stage, tiles.shapes, self.pairs)).astype(int)
             shared = sizes[sizes.prod(1).argmax()]
         bins = bins_for(shared, np.array(tiles.voxel_size))
         while bins.max() > 1:
