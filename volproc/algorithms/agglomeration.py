@@ -31,7 +31,7 @@ def agglomerate(
     that order, so that their ids do not depend on the blocks. Given the voxels `seen` of each fragment
     in core and halo, slivers join the object that they overlap most, or are dropped.
     """
-    group = _components(len(size), links.a[links.joins], links.b[links.joins])
+    group = groups(len(size), links.a[links.joins], links.b[links.joins])
     if seen is not None:
         group = _without_slivers(group, size, seen, links)
     sizes = _sums(group, size)
@@ -45,8 +45,8 @@ def agglomerate(
     return ids[group], sizes[kept]
 
 
-def _components(count: int, a: NDArray[np.int32], b: NDArray[np.int32]) -> NDArray[np.int32]:
-    """The connected group of each node, from 1."""
+def groups(count: int, a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.int32]:
+    """The connected group of each of `count` nodes, from 1, given the edges from `a` to `b`."""
     if not len(a):
         return np.arange(1, count + 1, dtype=np.int32)
     from scipy.sparse import coo_array, csgraph

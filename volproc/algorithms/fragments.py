@@ -25,7 +25,7 @@ class Fragments:
     and the voxels `seen` of it in core and halo.
     """
 
-    core: NDArray[np.uint32]
+    core: Runs
     rimmed: NDArray[np.uint32]  # the core and its rim, where neighbours are compared
     table: Table
     extents: NDArray[np.int64]  # the box of all that was seen of each
@@ -48,12 +48,11 @@ def fragments(
         return None
     whole = whole.numbered(ids)
     painted = whole.paint()
-    masked = painted if inside is None else painted * inside
-    seen = whole if inside is None else Runs.of(masked)
+    seen = whole if inside is None else Runs.of(painted * inside)
     own = seen.within(core)
     columns = {"size": own.sizes, "seen": seen.sizes, "first": own.firsts, "box": own.boxes}
     table = {name: compact(column(count)[1:]) for name, column in columns.items()}
-    return Fragments(masked[core], painted[rimmed], table, seen.boxes(count)[1:])
+    return Fragments(own, painted[rimmed], table, seen.boxes(count)[1:])
 
 
 def adjacencies(ours: NDArray[Any], theirs: NDArray[Any], face: tuple[slice, ...] | None) -> Table:

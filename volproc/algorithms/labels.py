@@ -49,13 +49,17 @@ class Runs:
         keep = keep[ids[at[keep]] == self.labels[keep]]
         return Runs(self.shape, at[keep] + 1, self.begins[:, keep], self.lengths[keep])
 
-    def paint(self) -> NDArray[np.uint32]:
-        """The label array."""
+    def stretches(self) -> tuple[NDArray[np.uint32], NDArray[np.intp]]:
+        """The values, background included, and how often each repeats in the raveled array."""
         starts = np.ravel_multi_index(tuple(self.begins), self.shape)
         edges = np.column_stack([starts, starts + self.lengths]).ravel()
         values = np.zeros(len(edges) + 1, np.uint32)
         values[1::2] = self.labels
-        return values.repeat(np.diff(edges, prepend=0, append=math.prod(self.shape))).reshape(self.shape)
+        return values, np.diff(edges, prepend=0, append=math.prod(self.shape))
+
+    def paint(self) -> NDArray[np.uint32]:
+        """The label array."""
+        return np.repeat(*self.stretches()).reshape(self.shape)
 
     def sizes(self, count: int) -> NDArray[np.int64]:
         """The voxels of the ids up to `count`; row 0 is unused."""
@@ -76,6 +80,15 @@ class Runs:
         firsts = np.full(count + 1, math.prod(self.shape))
         np.minimum.at(firsts, self.labels, np.ravel_multi_index(tuple(self.begins), self.shape))
         return firsts % math.prod(self.shape)
+
+
+def components(foreground: NDArray[np.bool_], connectivity: int) -> NDArray[Any]:
+    """Label the connected sets, whose neighbours may lie off along `connectivity` axes."""
+    import cc3d
+
+    neighbours = {2: (4, 8), 3: (6, 18, 26)}[foreground.ndim][connectivity - 1]
+    # As bytes: cc3d 4.1's code for bool labels some background with 8 neighbours, and can fail with 26.
+    return cc3d.connected_components(np.ascontiguousarray(foreground).view(np.uint8), connectivity=neighbours)
 
 
 def bounding_boxes(labels: NDArray[Any], count: int) -> NDArray[np.int64]:

@@ -17,11 +17,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from volproc.algorithms.agglomeration import groups
+from volproc.algorithms.labels import components
+
 Box = tuple[slice, ...]
 Field = NDArray[np.float32]
 
 # In diameters. What the first three leave of the halo lets a block follow slopes to their peaks.
-_DENOISE, _DEPTH, _BLUR, _CREST = 0.1, 0.35, 0.25, 0.15
+_DENOISE, _DEPTH, _BLUR, _CREST = 0.1, 0.35, 0.25, 0.2
 _CREST_HEIGHT = 0.96  # a saddle this high, beside the highest point near it, does not divide two objects
 
 
@@ -55,7 +58,7 @@ def watershed(
     of `core` each label is a piece of one object of the whole volume, and the pieces of neighbouring
     blocks overlap wherever they belong together. Ids are not consecutive.
     """
-    labels, sight = np.zeros(excess.shape, np.min_scalar_type(-2 * excess.size - 1)), scale.sight()
+    labels, sight = np.zeros(excess.shape, np.min_scalar_type(excess.size)), scale.sight()
     zone = _grown(core, sight, excess.shape)
     height = np.ascontiguousarray(heights(excess, scale, inside)[zone])
     if height.any():
@@ -63,8 +66,7 @@ def watershed(
         radius = np.minimum(scale.voxels(_CREST), sight - 1)
         crests = _crests(height, radius, _grown(core, sight - radius, height.shape))
         peaks = _peaks(height, scale, _grown(core, sight - 1, height.shape))
-        joined = crests.take(peaks).astype(labels.dtype)
-        labels[zone] = np.where(joined, joined + height.size, peaks + 1) * (height > 0)
+        labels[zone] = _joined(peaks, crests) * (height > 0)
     return labels
 
 
@@ -102,15 +104,14 @@ def _squared_depth(foreground: NDArray[np.bool_], scale: Scale) -> Field:
     return depth
 
 
-def _crests(height: Field, radius: NDArray[np.int64], known: Box) -> NDArray[np.uint32]:
+def _crests(height: Field, radius: NDArray[np.int64], known: Box) -> NDArray[Any]:
     """Within `known`, the connected sets of voxels that are nearly the highest around."""
-    import cc3d
     from scipy import ndimage
 
     highest = ndimage.maximum_filter(height, (2 * radius + 1).tolist(), mode="nearest")[known]
     crest = np.zeros(height.shape, bool)
     crest[known] = (height[known] >= highest * np.float32(_CREST_HEIGHT)) & (height[known] > 0)
-    return cc3d.connected_components(crest, connectivity=3**crest.ndim - 1, out_dtype=np.uint32)
+    return components(crest, crest.ndim)
 
 
 def _peaks(height: Field, scale: Scale, known: Box) -> NDArray[Any]:
@@ -130,6 +131,18 @@ def _peaks(height: Field, scale: Scale, known: Box) -> NDArray[Any]:
     while not np.array_equal(further := peaks.take(peaks), peaks):
         peaks = further
     return peaks
+
+
+def _joined(peaks: NDArray[Any], crests: NDArray[Any]) -> NDArray[Any]:
+    """Each voxel's peak, from 1. Peaks that are climbed from the same crest count as one."""
+    on = np.flatnonzero(crests)
+    reached, which = np.unique(peaks.take(on), return_inverse=True)
+    count = len(reached)
+    group = groups(count + int(crests.max()), which, crests.take(on).astype(np.intp) + count - 1)[:count]
+    _, first, group = np.unique(group, return_index=True, return_inverse=True)
+    names = np.arange(1, peaks.size + 1, dtype=peaks.dtype)
+    names[reached] = reached[first[group]] + 1
+    return names.take(peaks)
 
 
 def _grown(box: Box, margin: NDArray[np.int64], shape: Sequence[int]) -> Box:

@@ -19,6 +19,7 @@ from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
+from volproc.ops.segment.predict import Predict
 from volproc.ops.segment.segmenter import Segmenter
 from volproc.storage.files import replacing
 
@@ -49,7 +50,7 @@ class Agglomerate(Stage):
     The table is in block order, so block i's part is `lookup[offsets[i] : offsets[i + 1]]`.
     """
 
-    def __init__(self, predict: Stage, faces: Stage, merging: Merging) -> None:
+    def __init__(self, predict: Predict, faces: Stage, merging: Merging) -> None:
         super().__init__(name="agglomerate", block=Grid.items(1))
         self._predict, self._faces, self._merging = predict, faces, merging
 
@@ -57,11 +58,9 @@ class Agglomerate(Stage):
         return asdict(self._merging)
 
     def detail(self) -> str:
-        return (
-            "any shared voxel"
-            if self._merging.merge == "any"
-            else f"best match, IoU > {self._merging.min_iou}"
-        )
+        if self._merging.merge == "any" or self._predict.exact:
+            return "any shared voxel"
+        return f"best match, IoU > {self._merging.min_iou}"
 
     def memory(self) -> int:
         """A guess, since the number of fragments is not known yet: 500 a block, at 120 bytes."""
@@ -70,7 +69,7 @@ class Agglomerate(Stage):
     def setup(self) -> Iterator[BlockFunction]:
         def merge(block: Block) -> BlockRecord:
             offsets, table = self._fragments()
-            seen = table["seen"] if self._merging.merge == "best" else None
+            seen = table["seen"] if self._merging.merge == "best" and not self._predict.exact else None
             lookup, sizes = agglomerate(
                 table["size"],
                 table["first"],

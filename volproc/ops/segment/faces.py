@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volproc.algorithms.fragments import Table, adjacencies, compact
-from volproc.graph.block import Block, slices
+from volproc.graph.block import Block
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
 from volproc.ops.segment.predict import Predict
-from volproc.ops.segment.slabs import Slabs, side
+from volproc.ops.segment.slabs import Slabs, Step, side
 
 
 class Faces(Stage):
@@ -37,8 +37,7 @@ class Faces(Stage):
         return 64 * max(int(np.prod(block)) // n * r for n, r in zip(block, rim, strict=True))
 
     def setup(self) -> Iterator[BlockFunction]:
-        slabs, segmenter = self._predict.slabs(), self._predict.segmenter
-        exact = segmenter.model.exact(segmenter.setting)
+        slabs, exact = self._predict.slabs(), self._predict.exact
 
         def compare(block: Block) -> BlockRecord | None:
             tables = [_compared(slabs, block.index, step, exact) for step in self._steps(slabs, block.index)]
@@ -48,35 +47,35 @@ class Faces(Stage):
 
         yield compare
 
-    def _steps(self, slabs: Slabs, index: int) -> Iterator[tuple[int, ...]]:
+    def _steps(self, slabs: Slabs, index: int) -> Iterator[Step]:
         """The way to each later neighbour that may share an object with this block."""
 
         @cache
-        def sides(step: tuple[int, ...]) -> list[str] | None:
+        def sides(step: Step) -> list[str] | None:
             other = slabs.neighbour(index, step)
             record = None if other is None else self._predict.record(other)
             return record and record["sides"]
 
+        diagonals = self._predict.mask is not None and not self._predict.repeats_faces
         here = (0,) * len(self.grid.shape)
         for step in itertools.product((-1, 0, 1), repeat=len(here)):
             if step <= here or side(step) not in (sides(here) or ()):
                 continue
             # Diagonal neighbours are linked through the blocks between them, unless those were masked out.
             between = set(itertools.product(*((0, by) for by in step))) - {here, step}
-            if between and all(sides(way) is not None for way in between):
+            if between and (not diagonals or all(sides(way) is not None for way in between)):
                 continue
             if side(_back(step)) in (sides(step) or ()):
                 yield step
 
 
-def _back(step: tuple[int, ...]) -> tuple[int, ...]:
+def _back(step: Step) -> Step:
     return tuple(-by for by in step)
 
 
-def _compared(slabs: Slabs, index: int, step: tuple[int, ...], exact: bool) -> Table:
+def _compared(slabs: Slabs, index: int, step: Step, exact: bool) -> Table:
     other = slabs.neighbour(index, step)
     assert other is not None
-    face = slabs.shared(index, other, (1,) * len(step)) - slabs.shared(index, other).begin
     ours, theirs = slabs.read(index, step), slabs.read(other, _back(step))
-    table = adjacencies(ours, theirs, None if exact else slices(face))
+    table = adjacencies(ours, theirs, None if exact else slabs.face(index, step))
     return table | {"block": np.full(len(table["a"]), other)}

@@ -67,6 +67,14 @@ class Patch:
         widths = [(at.start, to.stop - to.start - at.stop) for at, to in zip(zone, self.crop, strict=True)]
         return np.pad(labels, widths) if np.any(widths) else labels
 
+    def extended(self, crop: tuple[slice, ...]) -> Patch:
+        """This patch of one channel as the core of `crop`, with a halo that repeats its outer voxels."""
+        spans = list(zip(self.crop, crop, strict=True))
+        widths = [(own.start - to.start, to.stop - own.stop) for own, to in spans]
+        core = tuple(slice(own.start - to.start, own.stop - to.start) for own, to in spans)
+        inside = None if self.inside is None else np.pad(self.inside, widths, "edge")
+        return Patch(np.pad(self.data, widths, "edge"), crop, inside, core)
+
     def histograms(self) -> list[Histogram]:
         """Of each channel, in the core and inside the mask."""
         core = self.around((0,) * len(self.crop))
@@ -86,6 +94,9 @@ class Model(ABC):
     prefers_gpu = False  # whether it takes the run's GPU workers, if there are any
     percentiles: tuple[float, ...] = ()  # those that it wants of each channel of the whole volume
     wants_threshold = False  # whether it wants an automatic threshold
+    # True if two voxels are one object just when each alone is foreground and they share a face. Copies of
+    # a block's outer voxels then overlap the neighbour wherever they connect to it, and serve as the halo.
+    joins_by_faces = False
 
     @abstractmethod
     def halo(self, voxel_size: tuple[float, ...]) -> tuple[int, ...]:

@@ -131,8 +131,7 @@ class _Segment(VolumeOperation):
         if (threshold := predict.statistics().threshold) is not None:
             findings.append(f"automatic threshold {threshold:g}")
         cut_off = agglomerate.cut_off() / max(len(boxes), 1)
-        exact = self.segmenter.model.exact(self.segmenter.setting)
-        if cut_off > _CUT_OFF and self.merging.merge == "best" and not exact:
+        if cut_off > _CUT_OFF and self.merging.merge == "best" and not predict.exact:
             findings.append(
                 f"warning: {cut_off:.0%} of the objects reach past the halo {self.segmenter.halo} of a block "
                 "that holds part of them, and may be wrong there; a halo of one diameter avoids that"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,17 @@ from numpy.typing import NDArray
 from volproc.algorithms.fragments import fragments
 from volproc.algorithms.histogram import Histogram
 from volproc.errors import VolprocError
-from volproc.graph.block import Block, region_index
+from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.mask import surveyed
 from volproc.graph.record import require_format
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
 from volproc.ops.segment.model import Patch, Statistics
+from volproc.ops.segment.packing import BlockFiles
 from volproc.ops.segment.segmenter import Segmenter
 from volproc.ops.segment.slabs import Slabs
 from volproc.storage.files import read_json, write_json
-from volproc.storage.meta import Meta
-from volproc.storage.options import Storage
-from volproc.storage.output import Level, Output
 
 FORMAT = 1  # of the intermediates and block records of all the stages of a segmentation
 
@@ -94,6 +92,10 @@ class Predict(_Reading):
         super().__init__("predict", segmenter, grid, segmenter.halo, needs or model.needs)
         self.prefers_gpu = model.prefers_gpu and needs is None
         self._gathering = gathering
+        # Even a halo of 1 would have a block decode the 26 chunks around its own.
+        self.repeats_faces = model.joins_by_faces and not segmenter.preprocess
+        self.reads_ahead &= not self.repeats_faces
+        self.exact = model.exact(segmenter.setting)
 
     def recipe(self) -> dict[str, Any]:
         return self.segmenter.model.recipe() | self.segmenter.patch_recipe()
@@ -112,19 +114,26 @@ class Predict(_Reading):
         model = self.segmenter.model
         statistics = model.statistics(self._gathering.histograms()) if self._gathering else Statistics()
         write_json(self.folder / "statistics.json", {"format": FORMAT, **asdict(statistics)})
-        output, meta = self._store()
-        output.create_level(0, meta)
 
     def statistics(self) -> Statistics:
         return stored_statistics(self.folder)
 
-    def fragments(self) -> Level:
-        """Each block's core, labelled with the block's own ids."""
-        output, meta = self._store()
-        return output.open_level(0, meta)
+    def fragments(self) -> BlockFiles:
+        """Each block's core with the block's own ids: raveled, as `values` and their `repeats`."""
+        return BlockFiles(self.folder / "fragments")
 
     def slabs(self) -> Slabs:
-        return Slabs(self.folder / "slabs", self.grid, self.segmenter.model.rim(self.segmenter.setting))
+        rim = self.segmenter.model.rim(self.segmenter.setting)
+        return Slabs(BlockFiles(self.folder / "slabs"), self.grid, rim)
+
+    def patch(self, block: Block) -> Patch | None:
+        if not self.repeats_faces:
+            return super().patch(block)
+        roi = block.write_roi
+        patch = self.segmenter.patch(
+            partial(block.read, self.inputs[0], roi), self.mask, block.time, roi, roi
+        )
+        return patch and patch.extended(block.crop)
 
     def setup(self) -> Iterator[BlockFunction]:
         store, slabs = self.fragments(), self.slabs()
@@ -136,11 +145,11 @@ class Predict(_Reading):
                 if found is None:
                     return None
                 if found.table["size"].any():
-                    index = region_index(store.meta, block.time, block.write_roi)
-                    block.defer(partial(store.write, index, found.core[None]))
+                    values, repeats = found.core.stretches()
+                    block.defer(partial(store.write, block.index, {"values": values, "repeats": repeats}))
                 sides = slabs.cut(block.index, found.rimmed)
                 if sides:
-                    block.defer(partial(slabs.write, block.index, sides))
+                    block.defer(partial(slabs.files.write, block.index, sides))
                 return {"sides": list(sides), "cut": self._cut_off(block, found.extents), **found.table}
 
             yield predict
@@ -151,15 +160,6 @@ class Predict(_Reading):
         low = (extents[:, 0] == 0) & (begin > 0)
         high = (extents[:, 1] == end - begin) & (end < self.grid.shape)
         return (low | high).any(axis=1)
-
-    def _store(self) -> tuple[Output, Meta]:
-        meta, grid = self.segmenter.source.meta, self.grid
-        axes, shape = f"t{meta.spatial_axes}", (grid.times, *grid.shape)
-        meta = replace(
-            meta.with_channels(None), axes=axes, shape=shape, dtype=np.dtype(np.uint32), labels=True
-        )
-        output = Output(self.folder / "fragments.zarr", Storage(format="zarr", chunks=grid.block))
-        return output, output.fit(meta, grid.block)
 
 
 def stored_statistics(folder: Path) -> Statistics:

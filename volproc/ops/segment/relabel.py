@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.graph.block import Block, read_region
+from volproc.graph.block import Block
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume
 from volproc.ops.segment.agglomerate import Agglomerate
@@ -42,6 +42,7 @@ class Relabel(Stage):
 
         def relabel(block: Block) -> None:
             ids = np.append(np.uint32(0), lookup[offsets[block.index] : offsets[block.index + 1]])
-            block.write(self.outputs[0], ids.take(read_region(fragments, block.time, block.write_roi)))
+            values, repeats = fragments.read(block.index, "values", "repeats")
+            block.write(self.outputs[0], ids[values].repeat(repeats).reshape(block.write_roi.shape))
 
         yield relabel

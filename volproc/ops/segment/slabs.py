@@ -3,71 +3,77 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from funlib.geometry import Roi
 from numpy.typing import NDArray
 
-from volproc.algorithms.fragments import compact
-from volproc.graph.block import slices
 from volproc.graph.grid import Grid
-from volproc.storage.files import replacing
+from volproc.ops.segment.packing import BlockFiles
+
+Step = tuple[int, ...]  # from a block to a neighbour: -1, 0 or 1 along each spatial axis
+Spans = list[tuple[int, int]]  # plain numbers, since arithmetic on a Roi would take most of the stage's time
 
 
 @dataclass(frozen=True)
 class Slabs:
-    """One file for each block, with an array for each side on which it saw an object.
+    """For each block, an array for each side on which it saw an object.
 
     A slab reaches `rim` voxels from the face in all directions, so it takes in edges and corners too.
     """
 
-    folder: Path
+    files: BlockFiles
     grid: Grid
     rim: tuple[int, ...]
 
-    def neighbour(self, index: int, step: tuple[int, ...]) -> int | None:
+    def neighbour(self, index: int, step: Step) -> int | None:
         """The block `step` away at the same time point, if there is one."""
         time, *cell = self.grid.cell(index)
         cell = [at + by for at, by in zip(cell, step, strict=True)]
         within = all(0 <= at < n for at, n in zip(cell, self.grid.counts[1:], strict=True))
         return self.grid.index((time, *cell)) if within else None
 
-    def shared(self, index: int, other: int, rim: tuple[int, ...] | None = None) -> Roi:
-        """What lies within the rim of both blocks."""
-        return self.grid.roi(index, rim or self.rim).intersect(self.grid.roi(other, rim or self.rim))
-
     def cut(self, index: int, rimmed: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """The slabs that are not empty, from the labels of a block and its rim."""
-        origin, sides = self.grid.roi(index, self.rim).begin, {}
-        for step in np.concatenate([np.eye(rimmed.ndim, dtype=int) * sign for sign in (-1, 1)]).tolist():
-            if (other := self.neighbour(index, step)) is not None:
-                slab = rimmed[slices(self.shared(index, other) - origin)]
-                if slab.any():
-                    sides[side(step)] = compact(slab)
+        whole, sides = self._shared(index, (0,) * rimmed.ndim), {}
+        for axis in range(rimmed.ndim):
+            for by in (-1, 1):
+                step = _straight(rimmed.ndim, axis, by)
+                if self.neighbour(index, step) is not None:
+                    slab = rimmed[_within(self._shared(index, step), whole)]
+                    if slab.any():
+                        sides[side(step)] = slab.copy()
         return sides
 
-    def write(self, index: int, sides: dict[str, Any]) -> None:
-        path = self._path(index)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            np.savez_compressed(file, **sides)
-
-    def read(self, index: int, step: tuple[int, ...]) -> NDArray[Any]:
+    def read(self, index: int, step: Step) -> NDArray[Any]:
         """A block's labels on what it shares with the neighbour `step` away, which may be diagonal."""
-        axis = int(np.flatnonzero(step)[0])
-        straight = tuple(by * (at == axis) for at, by in enumerate(step))
-        other, facing = self.neighbour(index, step), self.neighbour(index, straight)
-        assert other is not None and facing is not None
-        with np.load(self._path(index)) as sides:
-            return sides[side(step)][slices(self.shared(index, other) - self.shared(index, facing).begin)]
+        axis = next(axis for axis, by in enumerate(step) if by)
+        whole = self._shared(index, _straight(len(step), axis, step[axis]))
+        (slab,) = self.files.read(index, side(step))
+        return slab[_within(self._shared(index, step), whole)]
 
-    def _path(self, index: int) -> Path:
-        return self.folder / str(index // 1000) / f"{index}.npz"  # huge folders are slow on shared disks
+    def face(self, index: int, step: Step) -> tuple[slice, ...]:
+        """The part of what `read` returns that lies within one voxel of both blocks."""
+        return _within(self._shared(index, step, (1,) * len(step)), self._shared(index, step))
+
+    def _shared(self, index: int, step: Step, rim: tuple[int, ...] | None = None) -> Spans:
+        """What lies within the rim of both a block and the one `step` away."""
+        grid = self.grid
+        axes = zip(grid.cell(index)[1:], step, grid.block, rim or self.rim, grid.shape, strict=True)
+        return [
+            (max((at + max(by, 0)) * size - wide, 0), min((at + min(by, 0) + 1) * size + wide, n))
+            for at, by, size, wide, n in axes
+        ]
 
 
-def side(step: tuple[int, ...]) -> str:
+def side(step: Step) -> str:
     """The name of a slab that covers all that is shared with the neighbour `step` away, such as "+2"."""
     axis = next(axis for axis, by in enumerate(step) if by)
     return f"{'+' if step[axis] > 0 else '-'}{axis}"
+
+
+def _straight(ndim: int, axis: int, by: int) -> Step:
+    return tuple(by * (at == axis) for at in range(ndim))
+
+
+def _within(part: Spans, whole: Spans) -> tuple[slice, ...]:
+    return tuple(slice(begin - at, end - at) for (begin, end), (at, _) in zip(part, whole, strict=True))

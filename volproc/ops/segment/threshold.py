@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from volproc.algorithms.labels import components
 from volproc.errors import InputError
 from volproc.graph import checks
 from volproc.ops.segment.model import Model, Patch, Predict, Setting, require_one_channel
-
-_NEIGHBOURS = {2: (4, 8), 3: (6, 18, 26)}  # by number of axes, then connectivity
 
 
 class Threshold(Model):
@@ -33,6 +32,7 @@ class Threshold(Model):
         self.threshold = None if threshold is None else checks.real("threshold", threshold)
         self.connectivity = checks.whole("connectivity", connectivity, 1)
         self.wants_threshold = threshold is None
+        self.joins_by_faces = self.connectivity == 1
         if self.connectivity > 3:
             raise InputError(f"connectivity must be 1 (faces), 2 (edges) or 3 (corners), not {connectivity}")
 
@@ -46,6 +46,9 @@ class Threshold(Model):
         """A wider halo is there for preprocessing, whose outer voxels could bridge two objects."""
         return self.halo(setting.voxel_size)
 
+    def exact(self, setting: Setting) -> bool:
+        return True
+
     def recipe(self) -> dict[str, Any]:
         return {"model": "threshold", "threshold": self.threshold, "connectivity": self.connectivity}
 
@@ -58,22 +61,18 @@ class Threshold(Model):
         return 6 * math.prod(shape)
 
     def load(self, setting: Setting) -> Iterator[Predict]:
-        import cc3d
-
         threshold = setting.threshold(self.threshold)
-        neighbours = _NEIGHBOURS[len(setting.voxel_size)][self.connectivity - 1]
 
         def predict(patch: Patch) -> NDArray[Any]:
             zone = patch.around(self.rim(setting))
-            foreground = above(patch.data[zone], threshold)
+            foreground = _above(patch.data[zone], threshold)
             if patch.inside is not None:
                 foreground &= patch.inside[zone]
-            found = cc3d.connected_components(np.ascontiguousarray(foreground), connectivity=neighbours)
-            return patch.embed(found, zone)
+            return patch.embed(components(foreground, self.connectivity), zone)
 
         yield predict
 
 
-def above(data: NDArray[Any], threshold: float) -> NDArray[np.bool_]:
+def _above(data: NDArray[Any], threshold: float) -> NDArray[np.bool_]:
     """Integers are compared as integers, which is quicker, and exact past 2**53."""
     return data > (math.floor(threshold) if data.dtype.kind in "iu" else threshold)
