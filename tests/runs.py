@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -103,7 +104,9 @@ def volproc(*words, **options):
 @contextlib.contextmanager
 def started(*command, **options):
     """A process that is ended with all that it started, unless it has ended by then."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell would ignore it
     process = psutil.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True, **options)
+    signal.signal(signal.SIGINT, before)
     try:
         yield process
     finally:

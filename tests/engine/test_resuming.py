@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import volproc as vp
 from tests import runs
 from tests.runs import IMAGE, QUIET, chain, components, copy, volproc
+from volproc.engine import settings
 from volproc.engine.clean import clean
 
 
@@ -175,7 +177,7 @@ def test_a_copy_does_not_take_the_original_s_blocks_for_its_own(tmp_path, mongod
 
 def test_resume_needs_no_script(tmp_path):
     cells, trace = interrupted(tmp_path, chain)
-    ended = volproc("resume", cells.path, "--workers", 0, cwd="/")
+    ended = volproc("resume", cells.path, cwd="/")
     assert ended.returncode == 0, ended.stderr
     assert trace.corners() == ["16_0_16"] and np.array_equal(cells.read(), components())
 
@@ -207,3 +209,22 @@ def test_redo_after_clean_computes_what_is_gone(tmp_path):
     clean(tmp_path / "s.zarr")
     vp.run(job(0), on_change="redo", **QUIET)
     assert np.array_equal(job(0).read(), components())
+
+
+def test_resume_repeats_a_command_but_not_its_overwrite(tmp_path):
+    vp.run(vp.convert(IMAGE, tmp_path / "raw.zarr", storage=vp.Storage(chunks=16)), **QUIET)
+    chunk = tmp_path / "raw.zarr/s0/c/1/0/1"
+    whole, words = chunk.read_bytes(), ["raw.zarr", "cells.zarr", "--model=threshold", "--block", 16]
+    chunk.write_bytes(whole[:20])
+    failed = volproc("segment", *words, "--threshold", 135, "--overwrite", "--workers", 0, cwd=tmp_path)
+    assert failed.returncode == 1 and "raw.zarr" in failed.stderr
+    chunk.write_bytes(whole)
+    (tmp_path / "cells.zarr.volproc/plan.pickle").write_bytes(b"as another release wrote it")
+    ended = volproc("resume", tmp_path / "cells.zarr")
+    assert ended.returncode == 0, ended.stderr
+    assert np.array_equal(vp.open(tmp_path / "cells.zarr").read(), components())
+
+
+def test_workers_are_remembered_as_they_were_given():
+    workers = {"cpu": vp.Local(np.int64(2), gpus=[0]), "gpu": vp.Slurm(2, gpus=1, setup=["a"], extra="-x")}
+    assert settings.from_json(json.loads(json.dumps(settings.to_json(workers)))) == workers

@@ -109,10 +109,13 @@ def namespaces():
         or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode
     ):
         pytest.skip("only root can make network namespaces")
-    steps = [f"netns add {names[1]}", f"link add a netns {names[0]} type veth peer name b netns {names[1]}"]
-    for number, (name, cable) in enumerate(zip(names, "ab", strict=True), 1):
+    steps = [
+        f"netns add {names[1]}",
+        f"link add name near netns {names[0]} type veth peer name far netns {names[1]}",
+    ]
+    for number, (name, cable) in enumerate(zip(names, ("near", "far"), strict=True), 1):
         steps += [f"-n {name} addr add 10.77.0.{number}/24 dev {cable}"]
-        steps += [f"-n {name} link set {device} up" for device in (cable, "lo")]
+        steps += [f"-n {name} link set dev {device} up" for device in (cable, "lo")]
     try:
         for step in steps:
             subprocess.run(["ip", *step.split()], check=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import click
@@ -54,31 +54,29 @@ class Runner:
     """Computes results as the flags say. It returns the report, or None after a dry run."""
 
     flags: dict[str, Any]
+    before: dict[str, Any] = field(default_factory=dict)  # options of the run that this one resumes
 
     def __call__(self, *results: Any) -> Any:
         import volproc as vp
         from volproc.engine import saved
 
-        workers = _workers({k: v for k, v in self.flags.items() if k not in (*_OF_RUN, "dry_run")})
+        options = self.before | {name: value for name, value in self.flags.items() if name in _OF_RUN}
+        if staffing := {k: v for k, v in self.flags.items() if k not in (*_OF_RUN, "dry_run")}:
+            options["workers"] = _workers(staffing)
         if self.flags.get("dry_run"):
-            click.echo(vp.plan(*results, **{k: v for k, v in self.flags.items() if k in _OF_PLAN}))
+            click.echo(vp.plan(*results, **{k: v for k, v in options.items() if k in _OF_PLAN}))
             return None
         arguments = click.get_current_context().find_root().meta["arguments"]
-        with saved.made_by(None if arguments[:1] in (["resume"], ["demo"]) else list(_job_words(arguments))):
-            return vp.run(*results, workers=workers, **{k: v for k, v in self.flags.items() if k in _OF_RUN})
+        with saved.made_by(None if arguments[0] in ("resume", "demo") else list(_job_words(arguments))):
+            return vp.run(*results, **options)
 
 
-run_options = gathered("runner", lambda **given: Runner(given), *_FLAGS)
+def _runner(**flags: Any) -> Runner:
+    """`volproc resume` hands its own runner to the command that it repeats."""
+    return click.get_current_context().find_object(Runner) or Runner(flags)
 
 
-def run_words(flags: dict[str, Any]) -> Iterator[str]:
-    """`Runner.flags`, as they are typed."""
-    for option in _FLAGS:
-        value = flags.get(str(option.name))
-        if option.is_flag and value is not None:
-            yield from option.opts if value else option.secondary_opts
-        elif value is not None:
-            yield from (f"{option.opts[0]}={each}" for each in (value if option.multiple else [value]))
+run_options = gathered("runner", _runner, *_FLAGS)
 
 
 def _job_words(arguments: Sequence[str]) -> Iterator[str]:

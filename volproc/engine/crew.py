@@ -14,7 +14,7 @@ from volproc.engine.attempt import OUT_OF_MEMORY, DiskFull
 from volproc.errors import InputError
 from volproc.launch.base import Ended, Launcher
 
-DISK_FULL_STATUS = 28
+DISK_FULL_STATUS, TIMED_OUT_STATUS = 28, 75  # of a worker
 _TAIL = 25  # lines of a log in a message
 _REFUSED_FOR = 600  # seconds for which a scheduler that took jobs before may refuse new ones
 log = logging.getLogger("volproc")
@@ -129,7 +129,9 @@ class Crew:
                 f"{self._deaths} workers ended with no block finished ({ending.cause}). If they ran "
                 f"out of memory or of time, {OUT_OF_MEMORY}.{_tail(job.log)}"
             )
-        if self._crashes == 0 or self._deaths == 1:
+        if ending.status == TIMED_OUT_STATUS:
+            log.warning("a block timed out, and its worker is replaced. Log: %s", job.log)
+        elif self._crashes == 0 or self._deaths == 1:
             memory = f"; if it ran out of memory, {OUT_OF_MEMORY}" if ending.short_of_memory else ""
             log.warning("a worker ended (%s), and is replaced%s. Log: %s", ending.cause, memory, job.log)
 

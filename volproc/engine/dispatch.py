@@ -118,12 +118,13 @@ class Dispatcher:
                 stop |= was and stalled
             if stop:
                 self._end_scheduler()
-                return False
+                break
         for task in phase:
             task.recount()
+        self._post()
         if all(task.finished for task in phase):
             self._tend()  # so that no GPU waits through what the driver does next
-        return True
+        return bool(heard.get("ended"))
 
     def _tend(self) -> None:
         if self._posted != sum(not task.finished for task in self._phase):

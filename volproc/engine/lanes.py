@@ -17,7 +17,8 @@ from volproc.errors import InputError
 from volproc.graph.grid import Grid
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
-_UNREACHABLE = 30  # seconds
+# Seconds after which a worker gives up on a driver that it has never reached, and on one that it has.
+_UNREACHABLE, _OUT_OF_REACH = 30, 600
 
 
 @dataclass(eq=False)
@@ -32,6 +33,8 @@ class Offer:
 
 class Lanes:
     """The connections of one worker to one daisy task."""
+
+    _patience = _UNREACHABLE
 
     def __init__(
         self,
@@ -78,9 +81,9 @@ class Lanes:
         except OSError:
             client = None
         if client is not None and client.connected:
-            self._reached = time.monotonic()
+            self._reached, Lanes._patience = time.monotonic(), _OUT_OF_REACH
             return client
-        if not self.closed.is_set() and time.monotonic() - self._reached > _UNREACHABLE:
+        if not self.closed.is_set() and time.monotonic() - self._reached > self._patience:
             raise InputError(f"cannot reach the driver at {host}:{port}; give the run host= (--host)")
         return None
 

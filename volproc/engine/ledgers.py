@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from volproc.engine.folder import WorkFolder
 from volproc.errors import InputError
@@ -54,6 +54,10 @@ def claim(folder: WorkFolder, output: str, path: str, db: Database, keys: Sequen
         state = folder.read("state")
         known = state is not None and state["id"] == output
         markers = state["markers"] if state and known else []
+        if state and not known:  # the rows of an output that has been deleted or replaced
+            with suppress(LedgerUnavailable), stored_ledger(folder, state["id"], db) as void:
+                if void is not None:
+                    void.drop()
         if ledger.marker() is None or ledger.marker() not in markers:
             if state and known and keys and None not in markers:
                 _move(folder, output, path, db, ledger, keys, state["db"])

@@ -73,9 +73,8 @@ def display(shown: bool, *, bars: bool) -> Silent:
 
 def _pace(task: Task) -> str:
     failed = f", {task.failing:,} failed" if task.failing else ""
-    if task.done == task.resumed or not task.seconds:
+    if (rate := task.rate) is None:
         return failed
-    rate = (task.done - task.resumed) / task.seconds
     speed = f"{rate:,.1f} a second" if rate >= 1 else f"one in {duration(1 / rate)}"
     left = (
         f"took {duration(task.seconds)}"

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
-from volproc.engine import ledgers, saved
+from volproc.engine import ledgers, saved, settings
 from volproc.engine.attempt import DISK_FULL, DiskFull, Setting
 from volproc.engine.crew import WorkersFailed
 from volproc.engine.decision import Decision, Policy, decide, stage_key
@@ -29,7 +29,7 @@ from volproc.engine.target import Target
 from volproc.errors import InputError, RunFailed
 from volproc.graph import checks
 from volproc.graph.operation import Operation
-from volproc.graph.recipe import Used, watching
+from volproc.graph.recipe import watching
 from volproc.graph.record import new_token
 from volproc.ledger import LedgerUnavailable
 
@@ -93,7 +93,12 @@ def run(
             decisions = [decide(operation, policy) for operation in operations]
         stages = [stage for each in decisions if not each.record.complete for stage in each.stages]
         pools = pools_for(workers, stages, policy.db, host) if stages and not serial else None
-        targets = _begin(decisions, policy, used, setting.run, pools, stack)
+        targets: dict[Operation, Target] = {}
+        if not all(decision.idle for decision in decisions):
+            staffing = {"workers": workers, "host": host, "retries": retries, "timeout": timeout}
+            staffing |= {"db": str(policy.db), "workdir": policy.workdir}
+            plan = saved.dumps(policy.named, used, settings.to_json(staffing), required=pools is not None)
+            targets = _begin(decisions, policy, plan, setting.run, pools, stack)
         shown = display(progress and bool(targets), bars=not serial)
         try:
             with closing(shown), ExitStack() as working:
@@ -112,12 +117,14 @@ def run(
 
 
 def _begin(
-    decisions: list[Decision], policy: Policy, used: Used, run: str, pools: Pools | None, stack: ExitStack
+    decisions: list[Decision],
+    policy: Policy,
+    plan: saved.Saved,
+    run: str,
+    pools: Pools | None,
+    stack: ExitStack,
 ) -> dict[Operation, Target]:
     """Lock the outputs that need work, and put their records, ledgers and the plan in place."""
-    if all(decision.idle for decision in decisions):
-        return {}
-    plan = saved.dumps(policy.named, used, required=pools is not None)
     if policy.db.shared:
         policy.db.open("", decisions[0].folder.path).close()
     locked = [decision.folder for decision in decisions if not decision.idle]

@@ -76,7 +76,7 @@ class Saved:
         folder.write("plan", **self.about)
 
 
-def dumps(named: Sequence[Operation], used: Used, *, required: bool) -> Saved:
+def dumps(named: Sequence[Operation], used: Used, settings: Any, *, required: bool) -> Saved:
     """Pickle operations. Unless it is `required`, what cannot be pickled only rules out `resume`."""
     imported = {module for module in used.names if is_users(module) and _importable(module)}
     about = {
@@ -85,6 +85,7 @@ def dumps(named: Sequence[Operation], used: Used, *, required: bool) -> Saved:
         "path": [os.path.abspath(entry) for entry in sys.path],
         "cwd": os.getcwd(),
         "command": _COMMAND.get(),
+        "settings": settings,
         "outputs": [path for operation in ordered(named) for path in operation.destination.paths],
         "names": {module: _described(module, used.names[module]) for module in sorted(imported)},
         "files": used.files,
@@ -178,7 +179,7 @@ def fingerprint() -> str:
 
 def _described(module: str, names: Any) -> dict[str, Any]:
     found = vars(importlib.import_module(module))
-    return {name: describe({name: [found.get(name)]}, captured=True)[name] for name in sorted(names)}
+    return {name: describe({name: found.get(name)}, captured=True)[name] for name in sorted(names)}
 
 
 def _library(entry: str) -> bool:
@@ -191,7 +192,8 @@ def _importable(name: str) -> bool:
     if name == "__main__" or spec is None or type(spec.loader) is not importlib.machinery.SourceFileLoader:
         return False
     top = name.partition(".")[0]
-    found = next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
+    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+    found = next(filter(None, (finder.find_spec(top, None) for finder in finders)), None)
     places = found and [found.origin, *(found.submodule_search_locations or ())]
     return any(place and str(spec.origin).startswith(place) for place in places or ())
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from volproc.engine.target import Task
 
 _FEW_THREADS = {"OPENBLAS_NUM_THREADS": "1", "TOKIO_WORKER_THREADS": "2"}
+_PIPE = 99  # the descriptor on which the process answers
 _RETRIES = 2**30  # the ledger counts attempts; two blocks that fail for good could hang daisy
 
 
@@ -119,7 +120,7 @@ def _pipeline(described: list[dict[str, Any]]) -> Any:
 
 
 def _say(**message: Any) -> None:
-    os.write(1, json.dumps(message).encode() + b"\n")
+    os.write(_PIPE, json.dumps(message).encode() + b"\n")
 
 
 def _serve() -> None:
@@ -131,7 +132,8 @@ def _serve() -> None:
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    sys.stdout = sys.stderr
+    os.dup2(1, _PIPE)
+    os.dup2(2, 1)  # what a library prints belongs in the log
     import psutil  # noqa: F401  (now, while the driver still prepares)
     from daisy import logging as daisy_logging
     from daisy import v2 as daisy

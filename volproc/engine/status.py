@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import time
 from dataclasses import dataclass, field
@@ -101,9 +100,7 @@ def _rate(ledger: Ledger, key: str, since: float) -> float | None:
         start = max(now - window, since)
         if (count := ledger.recent(key, start)) >= 20:
             break
-    with contextlib.suppress(ZeroDivisionError):
-        return count / (now - start) or None
-    return None
+    return count / (now - start) if count and now > start else None
 
 
 def duration(seconds: float) -> str:

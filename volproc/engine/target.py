@@ -40,6 +40,7 @@ class Task:
     idle_rounds: int = 0  # phases in a row in which it finished no block
     began: float | None = None
     ended: float | None = None
+    first: tuple[float, int] | None = None  # the time and count when this run's first blocks were seen
 
     @property
     def finished(self) -> bool:
@@ -52,6 +53,16 @@ class Task:
     @property
     def seconds(self) -> float:
         return 0.0 if self.began is None else (self.ended or time.monotonic()) - self.began
+
+    @property
+    def rate(self) -> float | None:
+        """Blocks a second. While the stage runs, the time that jobs spent in the queue is left out."""
+        if self.first is None:
+            return None
+        since, count = self.first
+        if self.finished or self.done == count:
+            return (self.done - self.resumed) / (self.seconds or 1)
+        return (self.done - count) / (time.monotonic() - since)
 
     def prepare(self) -> None:
         if not self.ready:
@@ -69,6 +80,8 @@ class Task:
     def recount(self) -> None:
         ledger = self.target.ledger
         self.done, self.failing = ledger.count(self.key, DONE), ledger.count(self.key, FAILED)
+        if self.first is None and self.done > self.resumed:
+            self.first = time.monotonic(), self.done
         if self.finished and self.began is not None and self.ended is None:
             self.ended = time.monotonic()
 
@@ -79,10 +92,9 @@ class Task:
         return skipped
 
     def entry(self) -> Entry:
-        grid, computed = self.stage.grid, self.done - self.resumed
+        grid = self.stage.grid
         total = self.total if self.ready else grid.count
-        rate = computed / self.seconds if computed and self.seconds else None
-        return Entry(self.stage.name, self.key, grid.shape, grid.block, grid.times, total, rate)
+        return Entry(self.stage.name, self.key, grid.shape, grid.block, grid.times, total, self.rate)
 
 
 @dataclass(eq=False)

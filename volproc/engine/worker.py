@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 from volproc.engine import saved
 from volproc.engine.attempt import Attempt, DiskFull, Setting, Station, set_up
-from volproc.engine.crew import DISK_FULL_STATUS
+from volproc.engine.crew import DISK_FULL_STATUS, TIMED_OUT_STATUS
 from volproc.engine.folder import Superseded, WorkFolder
 from volproc.engine.joining import Follower
 from volproc.engine.lanes import Lanes, Offer
@@ -32,7 +32,6 @@ from volproc.graph.record import Record
 from volproc.graph.stage import BlockFunction, Stage
 
 _READ_AHEAD = 64  # blocks left in a GPU stage, from which it is worth holding the next one
-_TIMED_OUT = 75
 
 
 @dataclass
@@ -99,7 +98,7 @@ class Worker:
             )
         ours = {self._stage(*t["stage"]).binding.key: t for t in board["tasks"] if t["needs"] == self._needs}
         for key, serving in list(self._serving.items()):
-            if key not in ours or ours[key]["id"] != serving.described["id"]:
+            if key not in ours or not board["address"] or ours[key]["id"] != serving.described["id"]:
                 serving.lanes.closed.set()
             if key not in ours:
                 with self._writing:
@@ -220,7 +219,7 @@ class Worker:
         stack = "".join(traceback.format_stack(sys._current_frames()[thread]))
         attempt.fail(f"timed out after {timeout:g} s\nIt was at:\n{stack}")
         self._writing.acquire(timeout=2)
-        _leave(_TIMED_OUT, "a block timed out, and nothing else can stop it")
+        _leave(TIMED_OUT_STATUS, "a block timed out, and nothing else can stop it")
 
 
 def _fatal(error: BaseException) -> NoReturn:
