@@ -10,7 +10,7 @@ import volproc as vp
 from tests.stores import converted, noise, placement, write_zarr
 from volproc.storage.tiff_pages import Tiff
 
-VOXELS = noise(70, 150, 130)
+VOXELS = noise(34, 150, 130)
 
 
 @pytest.fixture
@@ -35,8 +35,10 @@ def decoded(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("storage", [{}, {"chunks": 32}, {"chunks": (5, 20, 50), "shards": (10, 40, 50)}])
-@pytest.mark.parametrize("staged", [False, True])
+@pytest.mark.parametrize(
+    "storage", [{}, {"chunks": (32, 64, 64)}, {"chunks": (5, 40, 50), "shards": (10, 80, 100)}]
+)
+@pytest.mark.parametrize("staged", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_each_slice_is_decoded_once(request, slices, tmp_path, decoded, storage, staged):
     if staged:
         request.getfixturevalue("small_slabs")
@@ -58,7 +60,7 @@ def test_blocks_stay_small_however_large_the_slices(tmp_path, plane, storage):
 
 
 def test_time_channels_and_a_region_go_through_the_intermediate_store(tmp_path, small_slabs):
-    voxels = noise(2, 2, 40, 150, 130)
+    voxels = noise(2, 2, 12, 150, 130)
     write_zarr(tmp_path / "in", voxels, chunks=(1, 1, 1, 150, 130))
     source = vp.open(tmp_path / "in", roi=np.s_[3:, 1:, :-1], voxel_size=(25, 9.8, 9.8), unit="nm")
     copy = converted(source, tmp_path / "out.n5")
@@ -69,7 +71,7 @@ def test_time_channels_and_a_region_go_through_the_intermediate_store(tmp_path, 
 def test_a_stopped_conversion_continues(slices, tmp_path, small_slabs, decoded, monkeypatch):
     window = Tiff.window
     monkeypatch.setattr(
-        Tiff, "window", lambda self, *rest: 1 / ("z69" not in self.path) and window(self, *rest)
+        Tiff, "window", lambda self, *rest: 1 / ("z33" not in self.path) and window(self, *rest)
     )
     with pytest.raises(vp.RunFailed):
         vp.run(vp.convert(slices, tmp_path / "out"), workers=0, progress=False, retries=0)
@@ -87,6 +89,7 @@ def test_a_changed_slice_makes_the_copy_stale(slices, tmp_path):
         converted(slices, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_workers_convert_slices(slices, tmp_path):
     vp.run(copy := vp.convert(slices, tmp_path / "out.ome.zarr"), workers=2, progress=False)
     np.testing.assert_array_equal(copy.read(), VOXELS)

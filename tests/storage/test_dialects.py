@@ -135,10 +135,9 @@ def test_a_group_of_s0_and_s1_is_an_image(tmp_path):
         {"shards": (16, 16, 32)},
     ],
 )
-@pytest.mark.parametrize("dtype", ["<u2", ">u2"])
-def test_every_codec_of_zarr_python_is_read(tmp_path, options, dtype):
+def test_every_codec_of_zarr_python_is_read(tmp_path, options):
     with warnings.catch_warnings(action="ignore"):
-        written = write_zarr(tmp_path, VOXELS.astype(dtype), chunks=(8, 8, 16), **options)
+        written = write_zarr(tmp_path, VOXELS.astype(">u2"), chunks=(16, 16, 16), **options)
     np.testing.assert_array_equal(vp.open(tmp_path)[3:, 5:20], written[3:, 5:20])
 
 

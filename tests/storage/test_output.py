@@ -116,7 +116,8 @@ def test_funlib_gets_the_same_roi(tmp_path, format, voxels, corner):
 def test_labels_are_registered_with_as_many_levels_as_their_image(tmp_path, format):
     image = tmp_path / "image.ome.zarr"
     storage = vp.Storage(format, chunks=8)
-    vp.run(vp.pyramid(VOXELS, image, factors=[2, 2], storage=storage), workers=0, progress=False)
+    raw = vp.open(VOXELS, voxel_size=(4, 2, 2), translation=(9, 0, 1), unit="um")
+    vp.run(vp.pyramid(raw, image, factors=[2, 2], storage=storage), workers=0, progress=False)
     for name in ("cells", "nuclei"):
         assert converted(VOXELS > 60, image / "labels" / name).is_labels
     model = MODELS[format].Image.from_zarr(zarr.open_group(image, mode="r"))

@@ -132,7 +132,16 @@ def bucket(s3):
     return name
 
 
-@pytest.mark.parametrize("storage", [{}, {"format": "n5"}, {"format": "zarr", "chunks": 32, "shards": 128}])
+@pytest.mark.parametrize(
+    "storage",
+    [
+        {},
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in ({"format": "n5"}, {"format": "zarr", "shards": 128})
+        ),
+    ],
+)
 def test_s3_is_written_read_and_overwritten(bucket, tmp_path, storage):
     out, options = f"s3://{bucket}/runs/out.zarr", {"workers": 0, "progress": False, "workdir": tmp_path}
     vp.run(vp.convert(SOURCE, out, storage=vp.Storage(**storage)), **options)

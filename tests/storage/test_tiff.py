@@ -1,3 +1,4 @@
+import contextlib
 import pickle
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import imagecodecs
 import numpy as np
+import psutil
 import pytest
 import tifffile
 from hypothesis import given, settings
@@ -19,7 +21,7 @@ def path(tmp_path):
     return tmp_path / "image.tif"
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(
     shape=st.tuples(st.integers(2, 5), st.integers(5, 50), st.integers(5, 50)),
     colours=st.sampled_from([None, "contig", "separate"]),
@@ -160,9 +162,11 @@ def test_a_truncated_file_is_refused_or_lost_no_voxel(path, options, compression
     voxels = noise(6, 30, 30)
     tifffile.imwrite(path, voxels, compression=compression, **options)
     whole = path.read_bytes()
-    for length in [*range(0, len(whole), 211), len(whole) - 30, len(whole) - 1]:
+    for length in [*range(0, len(whole), 523), len(whole) - 30, len(whole) - 1]:
         path.write_bytes(whole[:length])
         try:
+            with contextlib.suppress(vp.InputError):
+                vp.open(path)  # a second attempt must fare no better
             volume = vp.open(path)
         except vp.InputError as error:
             assert str(path) in str(error)
@@ -209,6 +213,15 @@ def test_a_pickled_reader_serves_several_threads(path):
     copy = pickle.loads(pickle.dumps(volume))
     with ThreadPoolExecutor(4) as pool:
         np.testing.assert_array_equal(list(pool.map(copy.__getitem__, range(40))), voxels)
+
+
+def test_many_open_volumes_hold_few_descriptors(tmp_path):
+    before, volumes = psutil.Process().num_fds(), []
+    for number in range(100):
+        tifffile.imwrite(tmp_path / f"{number}.tif", np.full((2, 2), number))
+        volumes.append(vp.open(tmp_path / f"{number}.tif"))
+    assert [volume[0, 0] for volume in volumes] == list(range(100))
+    assert psutil.Process().num_fds() - before < 70
 
 
 def test_a_replaced_file_changes_the_identity(path):

@@ -35,6 +35,7 @@ def _facts(path: str, opening: dict[str, Any]) -> dict[str, Any]:
     from volproc.graph.record import Record
     from volproc.storage.images import Unfinished
 
+    stored: dict[str, Any] | None
     try:
         volume = vp.open(path, **opening)
     except Unfinished as early:  # it has a record, but no array yet

@@ -38,7 +38,7 @@ class _Convert(VolumeOperation):
 
     def __init__(self, source: Volume, out: str | os.PathLike[str], storage: Storage | None) -> None:
         super().__init__(out, storage, {"source": source})
-        self.source = source
+        self.source = self.inputs["source"] = _placed(source, self.output.image_levels() or [])
 
     def blocks(self) -> tuple[tuple[int, ...], bool]:
         """The block that is written, and whether it is read from an intermediate store."""
@@ -124,6 +124,15 @@ class _Copy(Stage):
             block.write(self.outputs[0], read_region(source, block.time, block.write_roi))
 
         yield copy
+
+
+def _placed(source: Volume, image: list[Meta]) -> Volume:
+    """Labels from a plain file or an array would otherwise lie beside their image, and not on it."""
+    meta = source.meta
+    twin = next((level for level in image if level.spatial_shape == meta.spatial_shape), None)
+    if twin is None or meta.calibrated or any(meta.translation):
+        return source
+    return open(source, voxel_size=twin.voxel_size, translation=twin.translation, unit=twin.unit)
 
 
 def _covering(piece: int, wanted: int, length: int, *, exactly: bool) -> int:

@@ -46,7 +46,7 @@ class FolderReader(Reader):
                     f"the names in {path} go up by {grid.steps[axis]} along {axis}, but a block has {piece} "
                     "voxels, so blocks are missing or overlap. Tiles that overlap are for vp.open_tiles"
                 )
-        for number in _to_check(grid.files):
+        for number in () if request.again else _to_check(grid.files):
             self._checked(number)
         grain = Grain(tuple(self._shape), first.dtype, self._chunks())
         super().__init__(path, *interpret(grain, self._stated(), request, path))
@@ -76,7 +76,7 @@ class FolderReader(Reader):
 
     def _checked(self, number: int) -> Reader:
         member, first = self._open(self._files[number]), self._first
-        cell = np.unravel_index(number, self._counts)
+        cell = map(int, np.unravel_index(number, self._counts))
         wanted = [min(n, end - at * n) for at, n, end in zip(cell, self._piece, self._shape, strict=True)]
         meta = member.meta
         if (_lengths(meta, self._axes), meta.dtype) != (wanted, first.dtype) or math.prod(

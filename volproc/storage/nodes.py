@@ -52,7 +52,7 @@ def update_attributes(path: str, kind: str, changes: Mapping[str, Any]) -> None:
     """Set attributes, atomically, and remove those given as None. A missing node becomes a group."""
     key = {"zarr3": "zarr.json", "zarr2": ".zattrs", "n5": "attributes.json"}[kind]
     stored = _document(path, key)
-    document = dict(stored or ({"zarr_format": 3, "node_type": "group"} if kind == "zarr3" else {}))
+    document: Json = dict(stored or ({"zarr_format": 3, "node_type": "group"} if kind == "zarr3" else {}))
     old = (document.get("attributes") or {}) if kind == "zarr3" else document
     new = {k: v for k, v in {**old, **changes}.items() if v is not None or k not in changes}
     document = document | {"attributes": new} if kind == "zarr3" else new

@@ -111,7 +111,8 @@ def plane_chunk(plane: tuple[int, ...], piece: tuple[int, ...]) -> tuple[int, ..
 
 def _slabs(meta: Meta) -> Iterator[Index]:
     """The whole volume in C order, in pieces of bounded size."""
-    steps, room = [], HASHED_WHOLE // meta.dtype.itemsize
+    steps: list[int] = []
+    room = HASHED_WHOLE // meta.dtype.itemsize
     for n in reversed(meta.shape):
         steps.insert(0, max(min(n, room), 1))
         room //= n

@@ -40,7 +40,7 @@ def _place(source: Any) -> str | list[str] | None:
 
 
 def _reopened(place: str | list[str], request: Request, position: int) -> Reader:
-    levels = _open(place, replace(request, warnings=[]))
+    levels = _open(place, replace(request, again=True, warnings=[]))
     if position >= len(levels):
         raise InputError(f"{place} changed since it was opened: it no longer has a level {position}")
     return levels[position]

@@ -51,6 +51,7 @@ class Request:
     axes: str | None = None
     pattern: str | None = None
     recalibrated: bool = False  # the caller has a voxel size, so an impossible one in the file does no harm
+    again: bool = False  # the volume was opened before, and its files were checked then
     warnings: list[str] = field(default_factory=list, compare=False)
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -18,12 +17,10 @@ from volproc.storage import ome_xml, places, tiff_tags
 from volproc.storage.reader import Reader, plane_chunk
 from volproc.storage.source import Index
 from volproc.storage.stated import UNNAMED, Grain, Request, Stated, coarser, interpret, parsing
-from volproc.storage.tiff_pages import Tiff, segment_shape
+from volproc.storage.tiff_pages import Opener, Tiff, opener, segment_shape
 
 T = TypeVar("T")
-Opener = Callable[[str], Tiff]
 _AXES = {"T": "t", "C": "c", "S": "c", "E": "c", "Z": "z", "Y": "y", "X": "x"}
-_OPEN_FILES = 32
 _CHECKED_FILES = 64  # of a set, before any work; the others are checked as they are read
 
 
@@ -85,7 +82,7 @@ class TiffReader(Reader):
         if [shape[i] for i in inner] != [key.shaped[slot] for slot in slots]:
             raise InputError(f"{path} states the shape {tuple(shape)}, but its pages are {key.shape}")
         self._slots, self._shape = dict(zip(slots, inner, strict=True)), tuple(shape)
-        piece = (1, *segment_shape(key), key.shaped[4])
+        piece: tuple[int, ...] = (1, *segment_shape(key), key.shaped[4])
         if not key.is_tiled and self._leading:
             piece = (1, 1, *plane_chunk(key.shaped[2:4], piece[2:4]), piece[4])
         sizes = {axis: piece[slot] for slot, axis in self._slots.items()}
@@ -93,7 +90,7 @@ class TiffReader(Reader):
         super().__init__(path, *interpret(Grain(self._shape, key.dtype, chunks), stated, request, path))
 
     def connect(self) -> Opener:
-        return functools.lru_cache(_OPEN_FILES)(Tiff)
+        return opener()
 
     def fetch(self, handle: Opener, index: Index) -> NDArray[Any]:
         window = tuple(index[self._slots[slot]] if slot in self._slots else slice(0, 1) for slot in range(5))
@@ -121,7 +118,7 @@ class TiffReader(Reader):
 def open_tiff(file: str, inner: str, request: Request, *, alone: bool = False) -> list[Reader]:
     """The levels of a TIFF, or of its image number `inner`. `alone` leaves out other files of its set."""
     path = f"{file}/{inner}" if inner else file
-    opened = functools.lru_cache(_OPEN_FILES)(Tiff)
+    opened = opener()
     companion = ome_xml.is_companion(file)
     xml = ome_xml.read_xml(file) if companion else opened(file).parsed.pages.first.description
     if companion or (ome_xml.is_xml(str(xml)) and not (alone and "<BinaryOnly" in str(xml))):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
+import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,10 +17,13 @@ import tifffile
 from numpy.typing import NDArray
 
 from volproc.errors import InputError, VolprocError
+from volproc.storage import places
 from volproc.storage.remote import open_file
 from volproc.storage.source import Index
 from volproc.storage.tensors import explained
 
+Opener = Callable[[str], "Tiff"]
+_OPEN_FILES = 64
 _LARGEST_SEGMENT = 2**33
 _ONE_READ = 2**24  # bytes
 _LOSSES = ("corrupted", "invalid page", "invalid offset", "circular", "incorrect Strip", "shaped series")
@@ -40,11 +45,12 @@ class Tiff:
 
     def __init__(self, path: str) -> None:
         self.path, self._lock = path, threading.RLock()
+        self._losses: list[str] = []  # kept, since tifffile logs each only once
         with self.parsing():
             self._file = open_file(path)
             weakref.finalize(self, self._file.close)
             # With these off, tifffile never opens other files on its own.
-            self.parsed = tifffile.TiffFile(self._file, is_ome=False, is_mmstack=False, is_ndtiff=False)
+            self.parsed: Any = tifffile.TiffFile(self._file, is_ome=False, is_mmstack=False, is_ndtiff=False)
             if not self.parsed.pages:
                 raise InputError(f"{path} is truncated or damaged: it has no pages")
         self.size = self.parsed.filehandle.size
@@ -53,7 +59,8 @@ class Tiff:
     def parsing(self) -> Iterator[None]:
         """Where tifffile meets damage it logs a line and goes on with fewer pages. This raises instead."""
         with self._lock:
-            _parsing.messages = messages = []
+            messages: list[str] = []
+            _parsing.messages = messages
             try:
                 yield
             except VolprocError:
@@ -66,8 +73,9 @@ class Tiff:
                 ) from None
             finally:
                 _parsing.messages = None
-        if losses := [message for message in messages if any(loss in message for loss in _LOSSES)]:
-            raise InputError(f"{self.path} is truncated or damaged: {losses[0].rpartition('> ')[2]}")
+                self._losses += [message for message in messages if any(loss in message for loss in _LOSSES)]
+        if self._losses:
+            raise InputError(f"{self.path} is truncated or damaged: {self._losses[0].rpartition('> ')[2]}")
 
     def require_stored(self, page: Any) -> None:
         """Raise unless all of a page's data lies within the file."""
@@ -153,6 +161,25 @@ class Tiff:
         if len(data) < length or not length:
             raise InputError(f"{self.path} is truncated or damaged: there is no data at byte {offset:,}")
         return data
+
+
+def opener() -> Opener:
+    """Opens files and reuses them. Readers share local ones, or a mosaic would run out of descriptors."""
+    remote = functools.lru_cache(_OPEN_FILES)(Tiff)
+
+    def opened(path: str) -> Tiff:
+        if places.is_remote(path):
+            return remote(path)
+        now = os.stat(path)
+        return _local(path, now.st_ino, now.st_size, now.st_ctime_ns, os.getpid())
+
+    return opened
+
+
+@functools.lru_cache(_OPEN_FILES)
+def _local(path: str, *state: int) -> Tiff:
+    """`state` keeps a changed file, or one whose position a forked process shares, from being reused."""
+    return Tiff(path)
 
 
 def _is_raw(page: Any) -> bool:
