@@ -36,7 +36,7 @@ factors = [2 ** (n + 1) for n in range({STEPS})]
 levels = ngff_zarr.to_multiscales(image, factors, ngff_zarr.Methods[sys.argv[3]], chunks={CHUNK})
 ngff_zarr.to_ngff_zarr(sys.argv[2], levels, version="0.5", compressors=zarr.codecs.BloscCodec(**{BLOSC}))
 """
-NGFF_ZARR_METHODS = ("ITKWASM_BIN_SHRINK", "DASK_IMAGE_NEAREST")
+NGFF_ZARR_METHODS = ("DASK_BIN_SHRINK", "ITKWASM_BIN_SHRINK", "DASK_IMAGE_NEAREST")
 
 
 def write_cells(path: Path, shape: tuple[int, ...]) -> None:
@@ -52,7 +52,6 @@ def write_cells(path: Path, shape: tuple[int, ...]) -> None:
 
 def main(scratch: Path) -> None:
     source, out = scratch / "raw.zarr", scratch / "out" / "pyramid.ome.zarr"
-    write_cells(source, SHAPE)
     ours = [sys.executable, "-m", "volproc", "pyramid", source, out, "--workers", WORKERS]
     python = peer("ngff-zarr", "ngff-zarr[dask-image]==0.50.0", "zarr>=3")
     commands = {
@@ -61,7 +60,10 @@ def main(scratch: Path) -> None:
         **{f"ngff-zarr {m.lower()}": [python, "-c", NGFF_ZARR, source, out, m] for m in NGFF_ZARR_METHODS},
     }
     results = {}
-    for name, command in commands.items():
-        results[name] = measure(command)
-        shutil.rmtree(out.parent)
+    for shape in ((CHUNK,) * 3, SHAPE):  # the small run fills the tools' caches of compiled code
+        write_cells(source, shape)
+        for name, command in commands.items():
+            results[name] = measure(command)
+            shutil.rmtree(out.parent)
+        shutil.rmtree(source)
     show(f"Pyramid of {SHAPE} uint16, {WORKERS} workers", results)

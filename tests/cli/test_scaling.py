@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 import volproc as vp
-from tests.stores import levels, noise, ome_image
+from tests.scaled import levels, noise, ome_image
 from volproc.cli import main
 
 DATA = noise((8, 16, 16))

@@ -7,7 +7,7 @@ import zarr
 from skimage.measure import regionprops
 
 import volproc as vp
-from tests.stores import interrupted, made, noise, ome_image, run
+from tests.scaled import interrupted, made, noise, ome_image, run
 from volproc.algorithms.cells import cells
 
 LABELS = cells((20, 37, 30), diameter=9, keep=0.7)
@@ -41,6 +41,7 @@ def test_the_table_agrees_with_regionprops(tmp_path, small_blocks, name, labels)
     assert_like_regionprops(table, labels, image, spacing, 100)
 
 
+@pytest.mark.slow
 def test_real_nuclei_agree_with_regionprops(tmp_path, data):
     paths = [data / f"volumes/idr0062_nuclei_{name}.tif" for name in ("labels", "lamin_dapi")]
     labels, image = vp.open(paths[0], axes="zyx"), vp.open(paths[1], axes="czyx", channel=1)
@@ -82,6 +83,7 @@ def test_an_empty_volume_gives_the_columns_and_no_rows(tmp_path, name):
     assert table.shape == (0, 14)
 
 
+@pytest.mark.slow
 def test_a_block_of_very_many_objects_fits_the_ledger(tmp_path, db):
     labels = np.arange(1, 2**18 + 1, dtype=np.uint32).reshape(64, 64, 64)
     table = made(vp.measure(labels, tmp_path / "many.parquet", intensity=labels), db=db).read()
@@ -99,6 +101,7 @@ def test_an_interrupted_table_cannot_be_read_and_resumes(tmp_path, small_blocks)
     assert table.read()["voxels"].sum() == np.count_nonzero(LABELS)
 
 
+@pytest.mark.slow
 def test_workers_measure_labels_as_they_are_made(tmp_path):
     labels = vp.map_blocks(LABELS, tmp_path / "odd.zarr", fn=lambda block: block * (block % 2), block=16)
     table = made(vp.measure(labels, tmp_path / "odd.parquet"), workers=2).read()

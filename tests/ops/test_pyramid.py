@@ -4,12 +4,13 @@ import tempfile
 import numpy as np
 import pytest
 import tensorstore as ts
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import volproc as vp
 from tests import resampled
-from tests.stores import interrupted, levels, made, noise, run, small_blocks, validate
+from tests.scaled import interrupted, levels, made, noise, run, small_blocks, validate
 from volproc.storage.reader import Reader
 
 METHODS = ["mean", "gaussian", "mode", "nearest", "max", "min"]
@@ -35,6 +36,7 @@ def cases(draw):
 @pytest.mark.parametrize("method", METHODS)
 @settings(max_examples=7)
 @given(cases(), st.sampled_from(["uint8", "float32"]), st.sampled_from([64, 600]))
+@pytest.mark.slow
 def test_each_level_is_the_whole_level_before_it_reduced(method, case, dtype, room):
     shape, factors, chunks = case
     data = noise(shape, dtype) % (4 if method == "mode" else 251)
@@ -162,6 +164,7 @@ def test_an_interrupted_pyramid_lists_nothing_and_resumes(tmp_path):
         np.testing.assert_array_equal(one.read(), other.read())
 
 
+@pytest.mark.slow
 def test_redoing_with_another_last_step_leaves_every_level_filled():
     data, storage = noise((32, 32)), vp.Storage(chunks=2)
     with small_blocks(128):
@@ -171,6 +174,7 @@ def test_redoing_with_another_last_step_leaves_every_level_filled():
         np.testing.assert_array_equal(one.read(), other.read())
 
 
+@pytest.mark.slow
 def test_workers_make_a_pyramid_of_a_lazy_result_and_levels_in_place():
     data, storage = noise((16, 40, 40)), vp.Storage(chunks=8)
     doubled = vp.map_blocks(data, "doubled.zarr", fn=lambda block: block * 2, block=8)
@@ -209,3 +213,13 @@ def test_bad_options_are_refused_before_anything_is_written(tmp_path, options, m
     with pytest.raises(vp.InputError, match=message):
         vp.pyramid(vp.open(noise((8, 8, 8)), labels=True), "out.zarr", **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("side", [2048, 12000])
+def test_a_stack_of_slices_is_read_in_whole_slices_or_the_plan_says_so(side):
+    zarr.create_array("slices.zarr", shape=(3000, side, side), chunks=(1, side, side), dtype="uint8")
+    result = vp.pyramid("slices.zarr", "out.zarr")
+    assert result.operation.stages()[0].grid.block[1:] == (side, side)
+    assert all(2**17 <= np.prod(level.meta.chunks) <= 2**22 for level in result.levels())
+    cubes = vp.pyramid("slices.zarr", "out.zarr", storage=vp.Storage(chunks=128))
+    assert "volproc convert" in cubes.operation.notes()[-1]

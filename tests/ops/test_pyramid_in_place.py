@@ -7,8 +7,8 @@ import tensorstore as ts
 import zarr
 
 import volproc as vp
-from tests import resampled
-from tests.stores import files, interrupted, levels, made, noise, ome_image, run, small_blocks, validate
+from tests import resampled, tiles
+from tests.scaled import files, interrupted, levels, made, noise, ome_image, run, small_blocks, validate
 
 DATA = noise((9, 20, 31))
 
@@ -130,6 +130,7 @@ def test_n5_levels_get_their_factors(tmp_path, stated):
 @pytest.mark.parametrize(
     "name", ["v02_omezarrpy", "v03_omezarrpy_cyx", "v04_ngffzarr", "v04_ngio_tczyx_labels", "v05_ngffzarr"]
 )
+@pytest.mark.slow
 def test_images_of_other_writers_can_be_continued(tmp_path, data, name):
     path = shutil.copytree(data / f"formats/ome_zarr/{name}.zarr", tmp_path / "image.zarr")
     for each in (path, *path.rglob("*")):
@@ -164,6 +165,7 @@ def test_a_lazy_result_gets_levels_in_the_run_that_makes_it(tmp_path):
     [{}, {"name": "data.n5/raw"}, {"name": "data.zarr/raw/s0", "format": "zarr"}],
     ids=["ome", "n5", "s0"],
 )
+@pytest.mark.slow
 def test_levels_do_not_outlive_the_result_that_they_were_made_from(tmp_path, policy, place):
     path = made(vp.pyramid(scaled(tmp_path, 2, **place))).path
     run(vp.pyramid(scaled(tmp_path, 3, **place)), **policy)
@@ -263,3 +265,28 @@ def test_labels_of_another_writer_are_named_and_left_until_asked(image):
     run(vp.pyramid(theirs))
     assert grids(theirs) == grids(image)
     assert_reduced(theirs, "mode")
+
+
+@pytest.mark.slow
+def test_tiles_become_a_pyramid_with_labels_and_a_table_in_one_run(tmp_path):
+    tiles.make_tiles(tmp_path / "tiles", grid=(1, 2), shape=(16, 64, 64), overlap=0.3, stage_error=3)
+
+    def results(**registering):
+        opened = vp.open_tiles(tmp_path / "tiles")
+        layout = vp.register(opened, tmp_path / "layout.json", **registering)
+        fused = vp.fuse(opened, tmp_path / "fused.ome.zarr", layout=layout, storage=vp.Storage(chunks=16))
+        cells = vp.segment(fused, f"{fused.path}/labels/cells", model=vp.Threshold(150))
+        return (
+            vp.pyramid(fused),
+            vp.pyramid(cells),
+            vp.measure(cells, tmp_path / "cells.csv", intensity=fused),
+        )
+
+    for options in ({}, {"max_shift": 9}):
+        run(made_now := results(**options), on_change="redo", workers=0 if options else 1)
+        fused, cells, table = made_now
+        assert grids(cells.path) == grids(fused.path)
+        assert_reduced(fused.path)
+        assert_reduced(cells.path, "mode")
+        assert table.read()["voxels"].sum() == np.count_nonzero(cells.read())
+        assert run(results(**options)).computed == 0

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import volproc as vp
 from tests import resampled
-from tests.stores import interrupted, made, noise, ome_image, run, validate
+from tests.scaled import interrupted, made, noise, ome_image, run, validate
 from volproc.algorithms.resampling import PIECE_VOXELS
 from volproc.graph.block import Block
 
@@ -42,6 +42,7 @@ def targets(draw):
 @pytest.mark.parametrize("method", ["nearest", "linear", "mean", "mode"])
 @settings(max_examples=10)
 @given(case=targets())
+@pytest.mark.slow
 def test_blocks_agree_with_the_whole_array(tmp_path_factory, method, case):
     shape, sizes, shifts, lengths = case
     data = noise(shape, float) % 5
@@ -163,6 +164,7 @@ def test_a_far_finer_source_is_read_in_pieces(tmp_path, out, reads):
     assert max(roi.size for _, roi in reads) <= PIECE_VOXELS < 260**3
 
 
+@pytest.mark.slow
 def test_workers_continue_an_interrupted_run(out):
     labels = noise((2, 6, 6), "uint32")
     result = vp.resample(vp.open(labels, axes="tyx", voxel_size=2), out, voxel_size=1)

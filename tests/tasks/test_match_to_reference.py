@@ -2,7 +2,7 @@ import numpy as np
 
 import volproc as vp
 from tasks import match_to_reference
-from tests.stores import run
+from tests.scaled import run
 
 
 def test_each_crop_is_scored_on_its_own_grid(tmp_path, capsys):

@@ -8,7 +8,7 @@ import zarr
 
 import volproc as vp
 from tasks import scale_pyramid
-from tests.stores import files, levels, noise
+from tests.scaled import files, levels, noise
 
 DATA = noise((9, 14, 11))
 
@@ -33,6 +33,7 @@ def on_world_grid(data, first, factor):
     ("zarr_format", "attributes"),
     [(2, {"voxel_size": [40, 4, 4], "offset": [120, -20, 32]}), (3, {"voxel_size": [40, 4, 4]}), (2, {})],
 )
+@pytest.mark.slow
 def test_funlib_lines_up_the_levels(tmp_path, zarr_format, attributes):
     from funlib.persistence import open_ds
 

@@ -17,7 +17,7 @@ from volproc.algorithms.runs import row_runs
 from volproc.errors import InputError
 
 Tally = dict[str, NDArray[Any]]
-_MERGE = {
+_MERGE: dict[str, Any] = {
     "voxels": np.add,
     "moment": np.add,
     "start": np.minimum,

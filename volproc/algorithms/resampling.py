@@ -146,7 +146,7 @@ def _take(data: NDArray[Any], picks: Sequence[NDArray[np.int64]]) -> NDArray[Any
     return data
 
 
-_PICK = {"max": np.fmax, "min": np.fmin}
+_PICK: dict[str, Any] = {"max": np.fmax, "min": np.fmin}
 
 
 def _extreme(data: NDArray[Any], taps: Sequence[Taps], method: str) -> NDArray[Any]:
@@ -175,7 +175,7 @@ def _weigh(data: NDArray[Any], taps: Sequence[Taps], dtype: np.dtype[Any]) -> ND
     if data.dtype.name in ("bool", "float16"):
         data = data.astype(np.float32)
     out, axes = np.empty((len(data), *map(len, taps)), dtype), _kernel_axes(taps)
-    for channel, result in zip(np.require(data, requirements="CW"), out, strict=True):
+    for channel, result in zip(np.require(data, requirements=["C", "W"]), out, strict=True):
         weigh(_as_3d(channel), axes[0], axes[1], axes[2], dtype.kind != "f", _as_3d(result))
     return out
 

@@ -37,7 +37,7 @@ def measure(
     """
     import volproc as vp
 
-    own = {"channel": intensity_channel, "level": intensity_level, "axes": intensity_axes}
+    own: dict[str, Any] = {"channel": intensity_channel, "level": intensity_level, "axes": intensity_axes}
     own = {key: value for key, value in own.items() if value is not None}
     if own and intensity is None:
         raise click.UsageError(f"--intensity-{next(iter(own))} needs --intensity.")

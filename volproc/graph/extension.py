@@ -75,6 +75,7 @@ class Extension(Operation):
     """Adds levels after those that `source` has of its own. It is the origin of all of them."""
 
     name = "pyramid"
+    base: Volume  # the whole image, with only its own levels
 
     def __init__(self, source: Volume, scaling: Scaling, storage: Storage | None = None) -> None:
         if isinstance(source.origin, Extension):

@@ -16,6 +16,7 @@ from volproc.storage.units import unit_ratio
 
 Factors = tuple[int, ...]
 _SAME_SIZE = 1e-4  # files round their voxel sizes
+_LARGEST_CHUNK = 2**24  # voxels, however large those of level 0 are
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,17 @@ class Chunking:
 
     @classmethod
     def like(cls, meta: Meta, *, fixed: bool) -> Chunking:
-        return cls(meta.chunks or meta.spatial_shape, meta.shards, fixed)
+        chunks = list(meta.chunks or meta.spatial_shape)
+        while not fixed and not meta.shards and math.prod(chunks) > _LARGEST_CHUNK:
+            chunks[chunks.index(max(chunks))] = -(-max(chunks) // 2)
+        return cls(tuple(chunks), meta.shards, fixed)
 
     def of(self, meta: Meta) -> Meta:
         shape = meta.spatial_shape
         chunks = list(map(min, self.chunks, shape))
         if not self.fixed and self.shards is None:
-            # A level stored in planes gathers more of them as they shrink, or its chunks would become tiny.
-            for axis in (a for a, size in enumerate(self.chunks) if size == 1):
+            # Flat chunks gather more planes as those shrink, or they would become tiny.
+            for axis in (a for a, size in enumerate(self.chunks) if 8 * size <= max(self.chunks)):
                 while chunks[axis] < shape[axis] and 2 * math.prod(chunks) <= math.prod(self.chunks):
                     chunks[axis] = min(2 * chunks[axis], shape[axis])
         spans = zip(self.shards or (), self.chunks, chunks, shape, strict=False)

@@ -84,7 +84,8 @@ class _Measure(TableOperation):
     def _nothing(self) -> Tally:
         """The tally of no objects."""
         voxel = (1,) * len(self.labels.meta.spatial_shape)
-        image = self.intensity and np.zeros((self.intensity.meta.n_channels, *voxel), self.intensity.dtype)
+        meta = self.intensity.meta if self.intensity else None
+        image = None if meta is None else np.zeros((meta.n_channels, *voxel), meta.dtype)
         return tally(np.zeros(voxel, self.labels.dtype), voxel, 0, image)
 
     def _columns(self, found: Tally) -> dict[str, NDArray[Any]]:

@@ -11,10 +11,11 @@ import numpy as np
 
 from volproc.errors import InputError
 from volproc.graph import checks
-from volproc.graph.cascade import BLOCK_BYTES, Cascade
+from volproc.graph.cascade import Cascade
 from volproc.graph.extension import Extension
+from volproc.graph.grid import default_block
 from volproc.graph.levels import Chunking, Factors, Scaling, given_steps
-from volproc.graph.operation import VolumeOperation, grid_for
+from volproc.graph.operation import VolumeOperation
 from volproc.graph.sampling import guess_notes, levels_found, refuse_averaged_labels
 from volproc.graph.stage import Stage
 from volproc.graph.volume import Volume, open
@@ -23,6 +24,8 @@ from volproc.storage.options import Storage
 
 METHODS = ("mean", "gaussian", "mode", "nearest", "max", "min")
 _MOST_STEPS, _LARGEST_FACTOR = 40, 2**16
+_THINNEST, _SLAB_BYTES = 16, 2**27
+_FEW_DECODES = 4
 
 
 def pyramid(
@@ -97,13 +100,17 @@ class _Pyramid(VolumeOperation):
 
     def cascade(self) -> Cascade:
         meta, storage = self.source.meta, self.output.storage
-        base = self.output.fit(meta, grid_for(self.source, self.output, None).block)
+        # Slices are gathered into slabs, since flat chunks serve later operations badly.
+        step = meta.chunks and (_covering(meta, _THINNEST, meta.chunks) or _covering(meta, 1, meta.chunks))
+        base = self.output.fit(meta, default_block(meta, step=self.output.step(meta) or step))
+        piece = base.shards or base.chunks or base.spatial_shape
+        block = _covering(meta, meta.chunks or piece, piece) or tuple(map(min, piece, meta.spatial_shape))
         method = self.scaling.method_for(base)
         refuse_averaged_labels(self.source, method)
         chunking = Chunking.like(base, fixed=bool(storage.chunks or storage.shards))
         factors = self.scaling.factors_after([base], chunking, self.source)
         steps = given_steps([base], chunking, factors, self.scaling.world)
-        return Cascade(base, steps, method, copying=_whole_chunks(base, meta), fixed=chunking.fixed)
+        return Cascade(base, steps, method, copying=block, fixed=chunking.fixed)
 
     def own_levels(self) -> list[Meta]:
         return self.cascade().levels
@@ -115,15 +122,24 @@ class _Pyramid(VolumeOperation):
         cascade = self.cascade()
         if not cascade.steps:
             return [f"{self.source} is too small for a coarser level; give factors= or smaller chunks"]
-        return guess_notes(self.source, cascade.method, given=self.scaling.method is not None)
+        notes = guess_notes(self.source, cascade.method, given=self.scaling.method is not None)
+        meta, block = self.source.meta, self.own_stages()[0].grid.block
+        decodes = np.maximum(np.minimum(meta.chunks or 1, meta.spatial_shape) / block, 1).prod()
+        if decodes > _FEW_DECODES:
+            notes.append(
+                f"each chunk or slice of {self.source} is decoded about {decodes:.0f} times; "
+                "it is quicker to `volproc convert` it, and then add the levels in place"
+            )
+        return notes
 
     def finish(self, stages: Sequence[Stage]) -> list[str]:
         return [*super().finish(stages), levels_found(self.levels())]
 
 
-def _whole_chunks(base: Meta, source: Meta) -> tuple[int, ...]:
-    """The least block of whole files of `base` that is as large as a chunk of the source, within reason."""
-    piece, shape = np.array(base.shards or base.chunks), base.spatial_shape
-    block = np.minimum(-(-np.array(source.chunks or piece) // piece) * piece, shape)
-    fits = math.prod(block.tolist()) * base.n_channels * base.dtype.itemsize <= BLOCK_BYTES
-    return tuple((block if fits else np.minimum(piece, shape)).tolist())
+def _covering(meta: Meta, least: Any, unit: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The smallest block of whole `unit`s that is as large as `least`, unless that takes too much memory."""
+    block = np.minimum(-(-np.array(least) // unit) * unit, meta.spatial_shape).tolist()
+    voxel = meta.n_channels * meta.dtype.itemsize
+    # Reading any part of a chunk takes the memory for all of it.
+    room = min(max(_SLAB_BYTES, 2 * math.prod(meta.chunks or ()) * voxel), 4 * _SLAB_BYTES)
+    return tuple(block) if math.prod(block) * voxel <= room else None

@@ -152,7 +152,7 @@ class AddedLevels:
     def _factor_lists(self) -> list[str]:
         """The attributes in which an N5 group lists the factors of its levels."""
         stated = self._group().attributes if self.kind == "n5" else {}
-        return [key for key in ("scales", "downsamplingFactors") if np.ndim(stated.get(key)) == 2]
+        return [key for key in ("scales", "downsamplingFactors") if np.ndim(stated.get(key, ())) == 2]
 
     def _list(self, image: Json, datasets: list[Json]) -> None:
         group = self._group()

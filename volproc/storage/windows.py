@@ -9,7 +9,7 @@ import tensorstore as ts
 from numpy.typing import NDArray
 
 
-def reduce_windows(data: NDArray[Any], factors: Sequence[int], method: str) -> NDArray[Any]:
+def reduce_windows(data: NDArray[Any], factors: Sequence[int], method: Any) -> NDArray[Any]:
     """The mean, mode, max or min of each window of integers. Windows at the far edges may be short.
 
     Means are exact and round half to even; of several modes, the smallest wins.
