@@ -14,6 +14,8 @@ import zarr
 from PIL import Image
 from scipy import ndimage
 
+import volproc as vp
+
 
 def specimen(kind, shape, rng):
     """A band-limited "texture", or sparse "nuclei", with values of about 0..1."""
@@ -176,3 +178,20 @@ def _waves(peak, ndim, rng):
         k *= 2 * np.pi / rng.uniform(150, 400) / np.linalg.norm(k)
         waves.append([axis, peak / 3, rng.uniform(0, 2 * np.pi), *k.tolist()])
     return waves
+
+
+def as_staged(arrays, truth, **opening):
+    """Tiles in memory, at their stage positions."""
+    placed = zip(arrays, truth["tiles"], strict=True)
+    return vp.open_tiles([vp.open(data, translation=tile["nominal"], **opening) for data, tile in placed])
+
+
+def cut(image, corners, shape, **opening):
+    """Tiles of `shape` that are exact copies of `image` from each corner on, and that say so."""
+    boxes = [(..., *map(slice, corner, np.add(corner, shape))) for corner in corners]
+    return [vp.open(image[box], translation=at, **opening) for box, at in zip(boxes, corners, strict=True)]
+
+
+def computed(result, **options):
+    vp.run(result, **{"workers": 0, "progress": False} | options)
+    return result

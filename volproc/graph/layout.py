@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import json
 import math
 import os
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from volproc.algorithms.stitching.mesh import displacement
-from volproc.errors import InputError
+from volproc.errors import InputError, StaleOutput
 from volproc.graph import checks
 from volproc.graph.record import require_format
 from volproc.graph.result import Result
@@ -123,6 +124,12 @@ class Placement:
         numbers = (shapes, stage, positions, voxel_size, *(mesh for mesh in meshes if mesh is not None))
         if not all(np.isfinite(part).all() for part in numbers):
             raise ValueError("a number is not finite")
+        if not tiles or voxel_size.min() <= 0 or shapes.min() < 1:
+            raise ValueError("it has no tiles, or a size that is not positive")
+        if not all(
+            0 <= tile < len(tiles) and link["status"] for link in stored["links"] for tile in link["tiles"]
+        ):
+            raise ValueError("a link names a tile that is not there")
         paths, rest = [tile["path"] for tile in tiles], (meshes, stored["links"], stored["elastic"])
         return cls(
             stored["axes"], stored["unit"], voxel_size, paths, shapes.astype(int), stage, positions, *rest
@@ -137,6 +144,7 @@ class Layout(Result):
             raise InputError(f"a layout is the result of vp.register or the path of its file, not {path!r}")
         self._path, self._operation = os.path.abspath(os.path.expanduser(path)), operation
         self._read: tuple[object, Placement] | None = None
+        self._compared = False
         if operation is None:
             self.placement()
 
@@ -214,7 +222,14 @@ class Layout(Result):
         return target
 
     def ready(self) -> bool:
-        return self._operation is None or self._operation.finished()
+        """Whether the file is this layout, and not an earlier one that a run would replace or refuse."""
+        if self._operation is None:
+            return True
+        if self._operation.record is None and not self._compared:
+            self._compared = True
+            with contextlib.suppress(InputError, StaleOutput):
+                self._operation.require_finished()  # which adopts the record, if the recipe is the same
+        return self._operation.record is not None and self._operation.finished()
 
     def placement(self) -> Placement:
         """The file's content. It is parsed again only if the file has changed."""

@@ -152,8 +152,10 @@ def _average(mean: Array, total: Array, values: Array, weight: Array) -> None:
     """A running mean, which unlike a sum gives back exactly the value on which all tiles agree."""
     alone = total == 0
     total += weight
-    if not alone.all():
-        shared = ~alone & (weight > 0) & (values != mean)
-        share = np.divide(weight, total, out=np.zeros_like(weight), where=~alone)
-        np.add(mean, (values - mean) * share, out=mean, where=shared)
+    if (shared := ~alone & (weight > 0)).any():
+        spans = (np.flatnonzero(shared.any(tuple({*range(total.ndim)} - {a}))) for a in range(total.ndim))
+        box = (..., *(slice(span[0], span[-1] + 1) for span in spans))
+        with np.errstate(invalid="ignore"):
+            step = (values[box] - mean[box]) * (weight[box] / total[box])
+        np.add(mean[box], step, out=mean[box], where=shared[box] & (values[box] != mean[box]))
     np.copyto(mean, values, where=alone & (weight > 0))

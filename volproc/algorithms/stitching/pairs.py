@@ -72,10 +72,21 @@ def refine(a: Image, b: Image, match: Match) -> Match:
     return Match(overlap.whole - displacement * overlap.bins, match.score, match.rivalry, precision)
 
 
-def correspondences(a: Image, b: Image, shift: Array, stride: Array) -> Patches | None:
-    """Points of `a`, each with the displacement to the point of `b` that shows the same."""
-    if (shift >= a.shape).any() or (shift <= -b.shape).any():
-        return None
+def correspondences(a: Image, b: Image, shifts: list[Array], stride: Array) -> Patches | None:
+    """Points of `a`, each with the displacement to the point of `b` that shows the same.
+
+    They start from the first of `shifts`, unless another gives clearly more.
+    """
+    best, most = None, 0.0
+    for shift in shifts:
+        if ((-b.shape < shift) & (shift < a.shape)).all():
+            found = _patches(a, b, shift, stride)
+            if (information := np.trace(found.information, axis1=1, axis2=2).sum()) > 1.15 * most:
+                best, most = found, information
+    return best
+
+
+def _patches(a: Image, b: Image, shift: Array, stride: Array) -> Patches:
     overlap = _Overlap(a, b, shift)
     bins = overlap.bins
     found = match_patches(*overlap.images, overlap.displacement, np.maximum(stride / bins, 4))

@@ -145,13 +145,18 @@ def _grams(a: Array, b: Array, inside: Array, counts: tuple[int, ...]) -> tuple[
     """For each patch, the centred products of (a, b, a's gradient, b's gradient), and its voxels."""
     from volproc.algorithms.stitching.kernels import patch_grams
 
-    voxels = in_3d(np.empty(counts))
-    grams, size = np.empty((*voxels.shape, 8, 8)), -(-np.array(in_3d(a).shape) // voxels.shape)
-    patch_grams(in_3d(a), in_3d(b), in_3d(inside), size, grams, voxels)
-    if a.ndim == 3:
-        return grams, voxels
-    in_plane = [0, 1, 3, 4, 6, 7]
-    return grams[0][..., in_plane, :][..., in_plane], voxels[0]
+    shape, lattice = np.array(in_3d(a).shape), (1, *counts)[-3:]
+    size = -(-shape // lattice)
+    begin = np.indices(lattice).reshape(3, -1).T * size
+    boxes = np.ascontiguousarray(np.hstack([begin, np.minimum(begin + size, shape)]))
+    grams, voxels = np.zeros((len(boxes), 8, 8)), np.empty(len(boxes))
+    patch_grams(
+        in_3d(np.stack([a, b]), 1), in_3d(inside), boxes, np.empty((8, size.prod() + 24), "f4"), grams, voxels
+    )
+    if a.ndim == 2:
+        in_plane = [0, 1, 3, 4, 6, 7]
+        grams = grams[:, in_plane][:, :, in_plane]
+    return grams.reshape(*counts, *grams.shape[1:]), voxels.reshape(counts)
 
 
 def _consensus(displacements: Array, information: Array) -> Array:

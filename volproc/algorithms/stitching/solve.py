@@ -116,6 +116,8 @@ def _borne_out(
 
 def _fit(count: int, pairs: Array, wanted: Array, weights: Array) -> Array:
     """Least-squares moves, with weights for each link or each link and axis. A group's first tile stays."""
+    if not len(pairs):
+        return np.zeros((count, wanted.shape[1]))
     rows = np.repeat(np.arange(len(pairs)), 2)
     difference = sparse.csr_array(
         (np.tile([-1.0, 1.0], len(pairs)), (rows, pairs.ravel())), (len(pairs), count)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -26,43 +26,42 @@ class Lookup:
 
     def bounds(self) -> tuple[Array, Array]:
         """The least and the greatest coordinates to which the lattice may lead."""
-        spans = [slice(int(at[0]), int(np.ceil(at[-1])) + 1) for at in self._clipped()]
-        near = self.field[(slice(None), *spans)].reshape(len(spans), -1)
+        near = self._near()[0].reshape(len(self.own), -1)
         return near.min(1) + [at[0] for at in self.own], near.max(1) + [at[-1] for at in self.own]
 
     def linear(self, data: Array, begin: Array) -> tuple[Array, Array]:
         """The interpolated values and the depths. `data` is float, channels first, and starts at `begin`."""
-        from volproc.algorithms.stitching.kernels import warp_linear
-
-        depth = np.empty([len(at) for at in self.own], np.float32)
-        out = np.empty((len(data), *depth.shape), data.dtype)
-        solid = in_3d(np.ascontiguousarray(data), 1)
-        warp_linear(solid, *self._arguments(begin), in_3d(out, 1), in_3d(depth))
-        return out, depth
+        values, depths, _ = self._follow(np.ascontiguousarray(data), begin)
+        return values.reshape(len(data), *depths.shape), depths
 
     def nearest(self, data: Array, begin: Array) -> tuple[Array, Array]:
         """The values of the nearest voxels, and the depths."""
-        from volproc.algorithms.stitching.kernels import warp_nearest
+        _, depths, index = self._follow(np.empty((0, *data.shape[1:]), np.float32), begin)
+        return data.reshape(len(data), -1).take(index.reshape(depths.shape), 1), depths
 
-        depth = np.empty([len(at) for at in self.own], np.float32)
-        index = np.empty(depth.shape, np.intp)
-        warp_nearest(np.array(in_3d(data[0]).shape), *self._arguments(begin), in_3d(index), in_3d(depth))
-        return data.reshape(len(data), -1).take(index, 1), depth
+    def _near(self) -> tuple[Array, list[Array]]:
+        """The part of the field that is used, and `nodes` within that."""
+        nodes = [at.clip(0.0, n - 1) for at, n in zip(self.nodes, self.field.shape[1:], strict=True)]
+        spans = [slice(int(at[0]), int(np.ceil(at[-1])) + 1) for at in nodes]
+        return self.field[(slice(None), *spans)], [at - int(at[0]) for at in nodes]
 
-    def _clipped(self) -> list[Array]:
-        return [at.clip(0.0, n - 1) for at, n in zip(self.nodes, self.field.shape[1:], strict=True)]
+    def _follow(self, data: Array, begin: Array) -> tuple[Array, Array, Array]:
+        """The kernel's results. For data without channels, it finds the nearest voxels."""
+        from volproc.algorithms.stitching.kernels import warp
 
-    def _arguments(self, begin: Array) -> tuple[Any, ...]:
-        flat = len(self.own) == 2
-        field = np.zeros((3, *in_3d(self.field[0]).shape), np.float32)
-        field[flat:] = in_3d(self.field, 1)
-        box = np.array([[-1.0] * 3, [1.0] * 3])
-        box[:, flat:] = self.box
-        nodes, own = (
-            tuple(np.array(at, float) for at in (*[[0]] * flat, *vectors))
-            for vectors in (self._clipped(), self.own)
-        )
-        return np.array([0] * flat + begin.tolist()), field, nodes, own, box
+        (near, nodes), shape, flat = self._near(), data.shape[1:], int(data.ndim == 3)
+        field = np.zeros((3, *in_3d(near[0]).shape), np.float32)
+        field[flat:] = in_3d(near, 1)
+        frame = np.array([[0.0, 0, -1, 1]] * 3)
+        frame[flat:] = np.transpose([begin, begin + shape - 1, *self.box])
+        vectors = (tuple(np.array(at, float) for at in (*[[0]] * flat, *each)) for each in (nodes, self.own))
+        depths = np.empty([len(at) for at in self.own], np.float32)
+        values = np.empty((len(data), depths.size), data.dtype)
+        index = np.empty(0 if len(data) else depths.size, np.intp)
+        scratch = np.zeros(field.shape[3] + 1), np.empty((4, depths.shape[-1]))
+        rows = data.reshape(len(data), math.prod(shape))
+        warp(rows, frame, field, *vectors, scratch, (values, depths.reshape(-1), index))
+        return values, depths, index
 
 
 def in_3d(data: Array, leading: int = 0) -> Array:

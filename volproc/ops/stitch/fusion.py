@@ -29,7 +29,7 @@ from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 
 _MOST_BLOCKS = 10**7
-_LARGEST_BLOCK = 2**23
+_BLOCK_VOXELS, _LARGEST_BLOCK = 2**21, 2**23
 
 
 def fuse(
@@ -98,7 +98,7 @@ class _Fusion(VolumeOperation):
     def grid(self) -> Grid:
         meta = self.arrangement().meta
         step = self.output.step(meta) or _step_for(meta)
-        grid = Grid.over(meta, default_block(meta, None, step, 2**21 // meta.n_channels))
+        grid = Grid.over(meta, default_block(meta, None, step, _BLOCK_VOXELS // meta.n_channels))
         if grid.count > _MOST_BLOCKS:
             raise InputError(
                 f"the tiles span {meta.spatial_shape} voxels, over the limit of {_MOST_BLOCKS:,} blocks; "

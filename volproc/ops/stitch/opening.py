@@ -25,6 +25,7 @@ from volproc.storage.positions import PIXELS, Positions, locate, read_positions
 from volproc.storage.units import unit_ratio
 
 _IMAGE = re.compile(r".*\.(tiff?|tf[28]|btf|png|jpe?g|bmp|h5|hdf5?|npy|zarr|n5)", re.I)
+_WIDEST = 2**31  # voxels
 _NO_TILE = re.compile(r"[._].*|OME|.*\.(volproc|layout\.png)")
 
 
@@ -78,6 +79,10 @@ def as_tiles(
     if isinstance(source, Tiles) and not opening:
         return source
     tiles = _gather(source, opening, grid, overlap, flip.lower(), swap)
+    if tiles.stage is not None and not (span := np.ptp(tiles.stage, axis=0).max()) < _WIDEST:
+        raise InputError(
+            f"the tiles lie {span:.3g} voxels apart; check the positions' unit and the voxel size"
+        )
     if placed and tiles.stage is None and tiles.cells is None:
         raise InputError(
             f"the {len(tiles)} tiles state no positions, by their metadata or their names; give "

@@ -32,20 +32,25 @@ class MatchPatches(PairStage):
 
     def setup(self) -> Iterator[BlockFunction]:
         from volproc.algorithms.stitching.pairs import correspondences
-        from volproc.algorithms.stitching.solve import KEPT
+        from volproc.algorithms.stitching.solve import INCONSISTENT, KEPT
 
         scene, image, solved = self.scene, self.scene.images(), self._solve.result()
         factor, offsets, positions = scene.level.factor, scene.level.offsets, solved["positions"]
 
         def match(block: Block) -> BlockRecord | None:
             i, j = self.pairs[block.index]
-            # A dropped link gets a second look where the other links put it.
             if solved["groups"][i] != solved["groups"][j]:
                 return None
-            kept = solved["status"][block.index] == KEPT
-            shift = solved["shifts"][block.index] if kept else positions[j] - positions[i]
-            found = correspondences(image(i), image(j), scene.to_level(i, j, shift), scene.stride / factor)
-            if found is None:
+            own, placed, status = (
+                solved["shifts"][block.index],
+                positions[j] - positions[i],
+                solved["status"][block.index],
+            )
+            # A dropped link gets a second look where the others put it. A near miss may be the work of a warp.
+            near_miss = status == INCONSISTENT and (np.abs(own - placed) < 3 * scene.tolerance).all()
+            shifts = [own] if status == KEPT else [placed, own] if near_miss else [placed]
+            starts = [scene.to_level(i, j, shift) for shift in shifts]
+            if (found := correspondences(image(i), image(j), starts, scene.stride / factor)) is None:
                 return None
             in_level_0 = {
                 "points": found.points * factor + offsets[i],

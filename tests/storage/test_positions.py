@@ -1,0 +1,139 @@
+"""Files of tile positions, as people and their programs save them."""
+
+import csv
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import volproc as vp
+from volproc.storage.positions import PIXELS, fiji_text, locate, parse_positions, read_positions
+
+NAMES = st.lists(
+    st.from_regex(r"[a-zé][a-zA-Z0-9 _,äßµ細()-]{0,10}\.(tif|TIF|ome\.zarr)", fullmatch=True),
+    min_size=1,
+    max_size=5,
+    unique=True,
+)
+NUMBER = st.integers(-(10**8), 10**8).map(lambda n: n / 100)
+TITLES = st.sampled_from([[], ["Scan of 3 May"], ["# exported", ""], ["Slide 4", "", "Objective: 20x"]])
+NEWLINES = st.sampled_from(["\n", "\r\n", "\r"])
+
+
+@st.composite
+def listings(draw, ndims=(2, 3)):
+    names, ndim = draw(NAMES), draw(st.sampled_from(ndims))
+    return names, [draw(st.tuples(*[NUMBER] * ndim)) for _ in names]
+
+
+def parsed(text):
+    found = parse_positions(text, "list")
+    return found.names, found.coordinates
+
+
+@given(
+    listings(),
+    TITLES,
+    NEWLINES,
+    st.sampled_from(["dim = {}", "DIM={}", "# {}"]),
+    st.sampled_from([", ", ","]),
+)
+def test_fiji_files_give_back_what_was_written(listing, titles, newline, head, comma):
+    rows = [f"{name}; ; ({comma.join(map(str, at))})" for name, at in zip(*listing, strict=True)]
+    assert parsed(newline.join([*titles, head.format(len(listing[1][0])), "", *rows, ""])) == listing
+
+
+@given(listings())
+def test_exports_for_fiji_can_be_read_again(listing):
+    assert parsed(fiji_text(*listing)) == listing
+
+
+@given(listings(ndims=[2]), TITLES, NEWLINES)
+def test_mist_files_give_back_what_was_written(listing, titles, newline):
+    rows = [
+        f"file: {n}; corr: 0,9; position: ({x}, {y}); grid: (1, 0);"
+        for n, (x, y) in zip(*listing, strict=True)
+    ]
+    assert parsed(newline.join([*titles, *rows])) == listing
+
+
+@given(
+    listings(),
+    TITLES,
+    NEWLINES,
+    st.sampled_from([",.", ";,", ";.", "\t.", "\t,", ",,"]),
+    st.sampled_from(["{} (um)", "{}_um", "Stage {} [µm]", " {} in microns", "Position {} (μm)"]),
+    st.booleans(),
+    st.data(),
+)
+def test_tables_give_back_what_was_written(listing, titles, newline, marks, label, capitals, data):
+    axes = "xyz"[: len(listing[1][0])]
+    rows = [["File name", *(label.format(axis.upper() if capitals else axis) for axis in axes), "note"]]
+    rows += [[n, *(str(v).replace(".", marks[1]) for v in at), "ok"] for n, at in zip(*listing, strict=True)]
+    order, text = data.draw(st.permutations(range(len(rows[0])))), io.StringIO()
+    writer = csv.writer(text, delimiter=marks[0], lineterminator=newline)
+    writer.writerows([*([title] for title in titles), *([row[i] for i in order] for row in rows), [""] * 3])
+    assert parsed(text.getvalue()) == listing
+    assert set(parse_positions(text.getvalue(), "list").units) == {"micrometer"}
+
+
+@given(
+    st.sampled_from(["dim = 2\na; ; (1, 2)\n", "file: a; position: (1, 2);\n", "file,x,y\na,1,2\n", ""]),
+    st.text(st.sampled_from('ab019 ,;:.()-e#="\n\t\0')) | st.text(),
+)
+def test_any_text_is_read_or_refused(start, rest):
+    try:
+        found = parse_positions(start + rest, "list")
+    except vp.InputError as error:
+        assert str(error).startswith("list")
+    else:
+        assert np.isfinite(found.coordinates).all()
+        assert np.shape(found.coordinates) == (len(found.names), len(found.units))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_accents_survive_each_encoding(tmp_path, encoding):
+    (tmp_path / "t.csv").write_bytes("file;x (µm);y (µm)\r\nCœur é 1.tif;1,5;2\r\n".encode(encoding))
+    found = read_positions(tmp_path / "t.csv")
+    assert (found.names, found.coordinates) == (["Cœur é 1.tif"], [(1.5, 2)])
+    assert found.units == ("micrometer", "micrometer")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("dim = 3\na.tif; ; (1.0, 2.0, 3.0)\nb.tif; ; (1.0, 2.0)", "line 3.*3 numbers"),
+        ("dim = 2\n\na.tif; ; (1.0, 2.0\nb.tif; ; (1.0, 2.0)", "line 3"),
+        ("dim = 4\na.tif; ; (1, 2, 3, 4)", "line 1.*2 or 3"),
+        ("dim = 2\na.tif; ; (NaN, 2)", "line 2.*NaN"),
+        ("dim = 2\na.lif; 3; (1, 2)", "line 2.*series 3"),
+        ("file: a; position: (1, 2);\nfile: b; position: 3", "line 2"),
+        ("file,x,y\na,1,2\nb,1,5,2,5", "line 3"),
+        ("file,x,y\na,1,2\nb,,2", "line 3"),
+        ("file;x;y\na;1.234;2", "line 2.*thousands"),
+        ("file;x;y\na;1,5;2\nb;1.5;2", "line 3"),
+        ("file,x (furlong),y (um)\na,1,2", "line 1.*furlong"),
+        ("file,x,y\n", "lists no tiles"),
+        ("west, b.tif, a.tif, 0.1, 230, 5", "line 1"),
+    ],
+)
+def test_errors_name_the_line(text, message):
+    with pytest.raises(vp.InputError, match=message):
+        parse_positions(text, "list")
+
+
+def test_names_are_found_whatever_their_case_accents_and_slashes(tmp_path):
+    (tmp_path / "Raw").mkdir()
+    (tmp_path / "Raw" / "Cafe\u0301.TIF").touch()
+    listing = parse_positions("dim = 2\nraw\\caf\u00e9.tif; ; (0, 0)", "list")
+    assert listing.units == (PIXELS, PIXELS)
+    assert locate(listing, tmp_path / "list.txt") == [str(tmp_path / "Raw" / "Cafe\u0301.TIF")]
+
+
+@pytest.mark.parametrize(("name", "message"), [("b.tif", "no tile"), ("./a.tif", "line 2 already")])
+def test_a_missing_or_repeated_tile_is_named_with_its_line(tmp_path, name, message):
+    (tmp_path / "a.tif").touch()
+    with pytest.raises(vp.InputError, match=f"line 3.*{message}"):
+        locate(parse_positions(f"file,x,y\na.tif,0,0\n{name},5,0", "list"), tmp_path / "list.csv")
