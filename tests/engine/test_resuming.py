@@ -228,3 +228,21 @@ def test_resume_repeats_a_command_but_not_its_overwrite(tmp_path):
 def test_workers_are_remembered_as_they_were_given():
     workers = {"cpu": vp.Local(np.int64(2), gpus=[0]), "gpu": vp.Slurm(2, gpus=1, setup=["a"], extra="-x")}
     assert settings.from_json(json.loads(json.dumps(settings.to_json(workers)))) == workers
+
+
+@pytest.mark.parametrize("format", ["ome-zarr-0.5", "ome-zarr-0.4", "zarr", "n5"])
+def test_a_result_and_its_path_are_the_same_input(tmp_path, format):
+    source = vp.open(IMAGE, voxel_size=(0.7, 0.325, 0.325), translation=(0.1, -3.3, 0), unit="um")
+    first = vp.convert(source, tmp_path / "first", storage=vp.Storage(format=format))
+    vp.run(copy(tmp_path, source=first)[0], **QUIET)
+    assert vp.run(copy(tmp_path, source=first.path)[0], **QUIET).computed == 0
+    with pytest.raises(vp.StaleOutput):
+        vp.run(copy(tmp_path, source=vp.open(first.path, axes="xyz"))[0], **QUIET)
+
+
+def test_a_calibration_mended_by_hand_makes_later_results_stale(tmp_path):
+    vp.run(first := vp.convert(vp.open(IMAGE, voxel_size=0.25, unit="um"), tmp_path / "a.zarr"), **QUIET)
+    vp.run(copy(tmp_path, source=first.path)[0], **QUIET)
+    (file := tmp_path / "a.zarr/zarr.json").write_text(file.read_text().replace("0.25", "0.5"))
+    with pytest.raises(vp.StaleOutput, match="voxel_size"):
+        vp.run(copy(tmp_path, source=first.path)[0], **QUIET)

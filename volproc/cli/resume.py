@@ -41,4 +41,4 @@ def resume(out: str, runner: Runner) -> None:
         if about["command"] and there:
             root.command.main(about["command"], root.info_name, standalone_mode=False, obj=runner)
         else:
-            runner(*saved.load_for_user(place.folder))
+            runner(*saved.load_for_user(place.folder).named)

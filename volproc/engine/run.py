@@ -97,7 +97,8 @@ def run(
         if not all(decision.idle for decision in decisions):
             staffing = {"workers": workers, "host": host, "retries": retries, "timeout": timeout}
             staffing |= {"db": str(policy.db), "workdir": policy.workdir}
-            plan = saved.dumps(policy.named, used, settings.to_json(staffing), required=pools is not None)
+            whole = saved.Operations(policy.named, operations)
+            plan = saved.dumps(whole, used, settings.to_json(staffing), required=pools is not None)
             targets = _begin(decisions, policy, plan, setting.run, pools, stack)
         shown = display(progress and bool(targets), bars=not serial)
         try:

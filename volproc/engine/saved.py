@@ -29,7 +29,6 @@ from numpy.typing import NDArray
 
 from volproc.engine.folder import WorkFolder
 from volproc.engine.locate import locate
-from volproc.engine.order import ordered
 from volproc.errors import InputError
 from volproc.graph import syntax
 from volproc.graph.operation import Operation
@@ -50,6 +49,12 @@ def made_by(command: list[str] | None) -> Iterator[None]:
         yield
     finally:
         _COMMAND.reset(token)
+
+
+@dataclass(frozen=True)
+class Operations:
+    named: Sequence[Operation]
+    all: Sequence[Operation]  # in the driver's order, by which the board numbers them
 
 
 @dataclass
@@ -76,7 +81,7 @@ class Saved:
         folder.write("plan", **self.about)
 
 
-def dumps(named: Sequence[Operation], used: Used, settings: Any, *, required: bool) -> Saved:
+def dumps(plan: Operations, used: Used, settings: Any, *, required: bool) -> Saved:
     """Pickle operations. Unless it is `required`, what cannot be pickled only rules out `resume`."""
     imported = {module for module in used.names if is_users(module) and _importable(module)}
     about = {
@@ -86,7 +91,7 @@ def dumps(named: Sequence[Operation], used: Used, settings: Any, *, required: bo
         "cwd": os.getcwd(),
         "command": _COMMAND.get(),
         "settings": settings,
-        "outputs": [path for operation in ordered(named) for path in operation.destination.paths],
+        "outputs": [path for operation in plan.all for path in operation.destination.paths],
         "names": {module: _described(module, used.names[module]) for module in sorted(imported)},
         "files": used.files,
         "syntax": syntax.KNOWN,
@@ -95,7 +100,7 @@ def dumps(named: Sequence[Operation], used: Used, settings: Any, *, required: bo
     pickler = _Pickler(stream)
     try:
         with pickler.registered:
-            pickler.dump(list(named))
+            pickler.dump(plan)
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
         if required:
@@ -107,8 +112,7 @@ def dumps(named: Sequence[Operation], used: Used, settings: Any, *, required: bo
     return Saved(stream.getvalue(), about, pickler.arrays)
 
 
-def load(folder: WorkFolder) -> list[Operation]:
-    """The operations that were named in the run."""
+def load(folder: WorkFolder) -> Operations:
     about = folder.read("plan")
     if about is None or "problem" in about:
         why = f"could not be saved ({about['problem']})" if about else "is gone"
@@ -121,13 +125,13 @@ def load(folder: WorkFolder) -> list[Operation]:
     sys.path += [entry for entry in about["path"] if entry not in sys.path]
     syntax.KNOWN.update(about["syntax"])
     with open(folder.path / "plan.pickle", "rb") as stream:
-        named = _Unpickler(stream, folder.path / "arrays").load()
-    for operation in ordered(named):
+        plan = _Unpickler(stream, folder.path / "arrays").load()
+    for operation in plan.all:
         operation.record = None
-    return named
+    return plan
 
 
-def load_for_user(folder: WorkFolder) -> list[Operation]:
+def load_for_user(folder: WorkFolder) -> Operations:
     try:
         return load(folder)
     except InputError:
@@ -142,7 +146,7 @@ def load_for_user(folder: WorkFolder) -> list[Operation]:
 def load_operation(out: str | os.PathLike[str], workdir: str | None = None) -> Operation:
     """The operation that made `out`."""
     place = locate(out, workdir)[0]
-    for operation in ordered(load_for_user(place.folder)):
+    for operation in load_for_user(place.folder).all:
         if place.path in operation.destination.paths and operation.name == place.record.operation:
             return operation
     raise InputError(f"{place.path} has been moved since it was made; its plan names another place")

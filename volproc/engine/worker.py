@@ -24,7 +24,6 @@ from volproc.engine.crew import DISK_FULL_STATUS, TIMED_OUT_STATUS
 from volproc.engine.folder import Superseded, WorkFolder
 from volproc.engine.joining import Follower
 from volproc.engine.lanes import Lanes, Offer
-from volproc.engine.order import ordered
 from volproc.engine.target import bind
 from volproc.errors import InputError, VolprocError
 from volproc.graph.operation import Operation
@@ -84,7 +83,7 @@ class Worker:
         self._db = self._follower.database(self._given_db)
         with contextlib.suppress(OSError):
             os.chdir(about["cwd"])  # the user's functions may name files as the driver would
-        self._operations = ordered(saved.load(folder))
+        self._operations = list(saved.load(folder).all)
         saved.require_same_code(folder)
         logging.getLogger("daisy").setLevel(logging.ERROR)  # it warns of each phase that has ended
         import daisy  # noqa: F401  (here, and not in several lanes at once)

@@ -55,7 +55,9 @@ class Stored:
     def identity(self, level: int) -> dict[str, Any]:
         source = self._sources[level]
         if (stored := source.record()) is not None:
-            return Record.from_json(stored, self.path).identity() | {"level": source.level}
+            order = getattr(source, "stored", source.meta.axes)
+            read_as = {} if order == source.meta.axes else {"read as": order}
+            return Record.from_json(stored, self.path).identity() | {"level": source.level, **read_as}
         meta = source.meta
         return {
             "shape": meta.shape,
@@ -192,6 +194,11 @@ class Volume(Result):
 
     def identity(self) -> dict[str, Any]:
         identity = self.origin.identity(self.level)
+        if "id" in identity:  # one of ours, whose calibration the user may have mended since
+            meta = self.origin.levels()[self.level]
+            numbers = {"voxel_size": meta.voxel_size, "translation": meta.translation}
+            identity |= {key: [float(f"{x:.9g}") for x in values] for key, values in numbers.items()}
+            identity |= {"axes": meta.axes, "unit": meta.unit}
         for view in self.views:
             identity |= {f"{key}'" if key in identity else key: v for key, v in view.options().items()}
         return identity
