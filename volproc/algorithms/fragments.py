@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.algorithms.labels import Runs
+from volproc.algorithms.labels import Runs, components
 
 Table = dict[str, NDArray[Any]]  # columns of equal length
 
@@ -48,7 +48,7 @@ def fragments(
         return None
     whole = whole.numbered(ids)
     painted = whole.paint()
-    seen = whole if inside is None else Runs.of(painted * inside)
+    seen = whole if inside is None else Runs.of(_attached(painted * inside, core))
     own = seen.within(core)
     columns = {"size": own.sizes, "seen": seen.sizes, "first": own.firsts, "box": own.boxes}
     table = {name: compact(column(count)[1:]) for name, column in columns.items()}
@@ -81,6 +81,14 @@ def adjacencies(ours: NDArray[Any], theirs: NDArray[Any], face: tuple[slice, ...
 def compact(column: NDArray[Any]) -> NDArray[Any]:
     """Flags as they are, and counts in the smallest type that holds them."""
     return column if column.dtype == bool else column.astype(np.min_scalar_type(int(column.max(initial=0))))
+
+
+def _attached(labels: NDArray[Any], core: tuple[slice, ...]) -> NDArray[Any]:
+    """Only what connects to the core. A part that the mask cuts off is no sliver of the rest."""
+    pieces = components(labels, labels.ndim)
+    attached = np.zeros(int(pieces.max()) + 1, bool)
+    attached[pieces[core]] = True
+    return labels * attached[pieces]
 
 
 def _pairs(ours: NDArray[Any], theirs: NDArray[Any], width: int) -> tuple[NDArray[Any], NDArray[Any]]:

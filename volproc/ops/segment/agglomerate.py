@@ -63,8 +63,8 @@ class Agglomerate(Stage):
         return f"best match, IoU > {self._merging.min_iou}"
 
     def memory(self) -> int:
-        """A guess, since the number of fragments is not known yet: 500 a block, at 120 bytes."""
-        return 500 * 120 * self._predict.grid.count
+        """A guess, since the number of fragments is not known yet: 500 a block, at 80 bytes."""
+        return 500 * 80 * self._predict.grid.count
 
     def setup(self) -> Iterator[BlockFunction]:
         def merge(block: Block) -> BlockRecord:

@@ -21,6 +21,7 @@ from volproc.ops.segment.model import Model
 from volproc.ops.segment.predict import GatherStatistics, Predict
 from volproc.ops.segment.relabel import Relabel
 from volproc.ops.segment.segmenter import Segmenter, Step
+from volproc.ops.segment.watershed import Watershed
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 
@@ -114,7 +115,13 @@ class _Segment(VolumeOperation):
                 f"the default halo {segmenter.halo} leaves no room for preprocess; "
                 "if a step looks at neighbouring voxels, add its reach with halo="
             )
-        if segmenter.model.exact(segmenter.setting) and self.merging.min_iou != Merging.min_iou:
+        model, setting = segmenter.model, segmenter.setting
+        if not model.exact(setting) and isinstance(model, Watershed):
+            notes.append(
+                f"the halo {segmenter.halo} is less than one diameter, {model.halo(setting.voxel_size)}, "
+                "so blocks may differ from the whole volume"
+            )
+        if model.exact(setting) and self.merging.min_iou != Merging.min_iou:
             notes.append(
                 f"with this halo the blocks of {segmenter.model} agree exactly: every match has IoU 1"
             )
