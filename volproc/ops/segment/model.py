@@ -32,6 +32,7 @@ class Statistics:
 class Setting:
     """What is the same for all blocks. There is one voxel size for each spatial axis."""
 
+    shape: tuple[int, ...]
     voxel_size: tuple[float, ...]
     halo: tuple[int, ...]
     statistics: Statistics = field(default_factory=Statistics)
@@ -171,7 +172,7 @@ class Model(ABC):
         self.check(shape, patch.channels, "the array")
         self.preflight()
         statistics = self.statistics(patch.histograms()) if self.wants_statistics else Statistics()
-        with contextmanager(self.load)(Setting(sizes, self.halo(sizes), statistics)) as predict:
+        with contextmanager(self.load)(Setting(shape, sizes, self.halo(sizes), statistics)) as predict:
             return renumber(predict(patch), self.least_size(sizes))[0]
 
 

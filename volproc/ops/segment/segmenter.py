@@ -48,7 +48,7 @@ class Segmenter:
     @property
     def setting(self) -> Setting:
         """Without the statistics."""
-        return Setting(self.source.meta.voxel_size, self.halo)
+        return Setting(self.source.meta.spatial_shape, self.source.meta.voxel_size, self.halo)
 
     def open_mask(self) -> Mask | None:
         """The mask on the source's grid, which is final only when the operations before are settled."""
@@ -135,4 +135,4 @@ def _steps(preprocess: Sequence[Step]) -> list[UserFunction]:
     pairs = [
         step if isinstance(step, list | tuple) and len(step) == 2 else (step, None) for step in preprocess
     ]
-    return [UserFunction(f"preprocess step {i}", *pair) for i, pair in enumerate(pairs, 1)]  # type: ignore[arg-type]
+    return [UserFunction(f"preprocess step {i}", *pair) for i, pair in enumerate(pairs, 1)]
