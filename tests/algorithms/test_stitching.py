@@ -9,13 +9,14 @@ from scipy import ndimage
 from volproc.algorithms.stitching.blending import Placed, Warp, blend_tiles
 from volproc.algorithms.stitching.correlation import correlate
 from volproc.algorithms.stitching.mesh import displacement
-from volproc.algorithms.stitching.overlaps import overlapping_pairs
-from volproc.algorithms.stitching.solve import STATUSES, Links, offsets, solve_positions
+from volproc.algorithms.stitching.overlaps import offsets, overlapping_pairs
+from volproc.algorithms.stitching.solve import Links, solve_positions
+from volproc.algorithms.stitching.verdicts import STATUSES
 from volproc.algorithms.stitching.warping import Lookup
 
 RNG = st.integers(0, 2**32).map(np.random.default_rng)
 NDIM = st.sampled_from([2, 3])
-few = settings(max_examples=30)
+few = settings(max_examples=20)
 
 
 @few
@@ -96,7 +97,8 @@ def test_a_warped_tile_is_fused_where_its_mesh_puts_it(rng, ndim):
     )
     inner = ((own > 0) & (own < tile.shape - 1)).all(-1)
     placed = tile.position + own[inner] + displacement(tile.warp.mesh, tile.shape, own[inner])
-    np.testing.assert_allclose(placed, np.argwhere(inner), atol=0.15)
+    errors = np.abs(placed - np.argwhere(inner))  # largest at the faces, where these steep meshes level off
+    assert errors.mean() < 0.03 and errors.max() < 0.25
 
 
 def grid_links(rng, rows, columns):

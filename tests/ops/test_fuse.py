@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 import volproc as vp
+from tests.stores import served
 from tests.tiles import as_staged, computed, cut, make_tiles, simulate, specimen
 from volproc.ops.stitch import fusion, reading
 
@@ -94,7 +95,7 @@ def test_a_position_between_voxels_is_interpolated():
 )
 def test_the_fused_volume_matches_the_specimen_in_blended_regions_too(options):
     arrays, truth, scene = simulate(photons=5000, **options)
-    arrays = [(a - 100.0) / tile["gain"] for a, tile in zip(arrays, truth["tiles"], strict=True)]
+    arrays = [(a - np.float32(100)) / tile["gain"] for a, tile in zip(arrays, truth["tiles"], strict=True)]
     tiles = as_staged(arrays, truth)
     out = fused(tiles, layout=(layout := vp.register(tiles, "layout.json")))
     true = np.array([tile["position"] for tile in truth["tiles"]])
@@ -109,7 +110,7 @@ def test_the_fused_volume_matches_the_specimen_in_blended_regions_too(options):
 
 def test_warps_make_tiles_agree_and_blocks_do_not_show(monkeypatch):
     arrays, truth, _ = simulate(warp=3, photons=5000, **FLAT)
-    arrays = [(a - 100.0) / tile["gain"] for a, tile in zip(arrays, truth["tiles"], strict=True)]
+    arrays = [(a - np.float32(100)) / tile["gain"] for a, tile in zip(arrays, truth["tiles"], strict=True)]
     tiles, apart = as_staged(arrays, truth), {}
     for elastic in (False, True):
         layout = vp.register(tiles, f"{elastic}.json", elastic=elastic)
@@ -123,7 +124,7 @@ def test_warps_make_tiles_agree_and_blocks_do_not_show(monkeypatch):
     np.testing.assert_array_equal(blockwise.read(), mean)
 
 
-@pytest.mark.parametrize("elastic", [False, True])
+@pytest.mark.parametrize("elastic", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_coarse_level_lies_where_level_0_does(folder, elastic):
     make_tiles(folder / "raw", warp=3 * elastic, kind="texture", photons=5000, **FLAT)
     tiles = [computed(vp.pyramid(v, f"t{i}.zarr", factors=[2])) for i, v in enumerate(vp.open_tiles("raw"))]
@@ -192,6 +193,25 @@ def test_a_block_reads_only_its_own_tiles_and_a_run_resumes(small_blocks, monkey
     expected = image * ((np.arange(320) < 112) | (np.arange(320) >= 256))
     np.testing.assert_array_equal(fused(tiles).read(), expected)
     assert reads == [0, 0, 1, 1, 1, 1, 2, 2]
+
+
+def test_tiles_may_lie_on_a_web_server(folder):
+    image = RNG.integers(1, 255, (20, 50), np.uint8)
+    tifffile.imwrite("a.tif", image[:, :30])
+    computed(vp.convert(image[:, 20:], "b.zarr"))
+    with served(folder) as url:
+        (folder / "tiles.csv").write_text(f"file,x,y\n{url}/a.tif,0,0\n{url}/b.zarr,20,0")
+        np.testing.assert_array_equal(fused("tiles.csv").read(), image)
+        with pytest.raises(vp.InputError, match="cannot be listed"):
+            vp.open_tiles(url)
+
+
+def test_tiles_may_be_results_of_the_same_run():
+    corners, image = [(0, 0), (3, 50)], (specimen("texture", (90, 130), RNG) * 100).astype("u1")
+    raw = vp.open_tiles(cut(image, corners, (80, 80)))
+    lifted = [vp.map_blocks(tile, f"{i}.zarr", fn=lambda block: block + 9) for i, tile in enumerate(raw)]
+    out = fused(lifted, layout=vp.register(lifted, "layout.json", elastic=False))
+    np.testing.assert_array_equal(out[3:80], image[3:80] + 9)
 
 
 def test_many_tiles_keep_few_files_open(monkeypatch):

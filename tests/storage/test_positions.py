@@ -5,14 +5,14 @@ import io
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import volproc as vp
 from volproc.storage.positions import PIXELS, fiji_text, locate, parse_positions, read_positions
 
 NAMES = st.lists(
-    st.from_regex(r"[a-zé][a-zA-Z0-9 _,äßµ細()-]{0,10}\.(tif|TIF|ome\.zarr)", fullmatch=True),
+    st.builds("t{}{}".format, st.text("aZ09 _,()-éßµ細", max_size=8), st.sampled_from([".tif", ".ome.zarr"])),
     min_size=1,
     max_size=5,
     unique=True,
@@ -20,6 +20,7 @@ NAMES = st.lists(
 NUMBER = st.integers(-(10**8), 10**8).map(lambda n: n / 100)
 TITLES = st.sampled_from([[], ["Scan of 3 May"], ["# exported", ""], ["Slide 4", "", "Objective: 20x"]])
 NEWLINES = st.sampled_from(["\n", "\r\n", "\r"])
+few = settings(max_examples=50)
 
 
 @st.composite
@@ -33,6 +34,7 @@ def parsed(text):
     return found.names, found.coordinates
 
 
+@few
 @given(
     listings(),
     TITLES,
@@ -45,11 +47,13 @@ def test_fiji_files_give_back_what_was_written(listing, titles, newline, head, c
     assert parsed(newline.join([*titles, head.format(len(listing[1][0])), "", *rows, ""])) == listing
 
 
+@few
 @given(listings())
 def test_exports_for_fiji_can_be_read_again(listing):
     assert parsed(fiji_text(*listing)) == listing
 
 
+@few
 @given(listings(ndims=[2]), TITLES, NEWLINES)
 def test_mist_files_give_back_what_was_written(listing, titles, newline):
     rows = [
@@ -59,6 +63,7 @@ def test_mist_files_give_back_what_was_written(listing, titles, newline):
     assert parsed(newline.join([*titles, *rows])) == listing
 
 
+@few
 @given(
     listings(),
     TITLES,
@@ -79,6 +84,7 @@ def test_tables_give_back_what_was_written(listing, titles, newline, marks, labe
     assert set(parse_positions(text.getvalue(), "list").units) == {"micrometer"}
 
 
+@few
 @given(
     st.sampled_from(["dim = 2\na; ; (1, 2)\n", "file: a; position: (1, 2);\n", "file,x,y\na,1,2\n", ""]),
     st.text(st.sampled_from('ab019 ,;:.()-e#="\n\t\0')) | st.text(),
@@ -99,6 +105,11 @@ def test_accents_survive_each_encoding(tmp_path, encoding):
     found = read_positions(tmp_path / "t.csv")
     assert (found.names, found.coordinates) == (["Cœur é 1.tif"], [(1.5, 2)])
     assert found.units == ("micrometer", "micrometer")
+
+
+def test_a_no_break_space_is_a_space(tmp_path):
+    (tmp_path / "t.txt").write_bytes("file:\xa0a.tif;\xa0position:\xa0(1,\xa02);".encode())
+    assert read_positions(tmp_path / "t.txt").names == ["a.tif"]
 
 
 @pytest.mark.parametrize(

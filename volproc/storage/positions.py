@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import json
 import os
 import re
 import unicodedata
@@ -49,12 +50,14 @@ class Positions:
 
 
 def read_positions(path: Path) -> Positions:
-    from charset_normalizer import from_bytes
-
     if path.stat().st_size > _LARGEST:
         raise InputError(f"{path} is over {_LARGEST >> 20} MiB, too large for a list of tiles")
-    text = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=9).best()
-    return parse_positions(str(text or ""), str(path))
+    data = path.read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:  # what Excel saves; guessing libraries take some valid UTF-8 for it
+        text = data.decode("cp1252", "replace")
+    return parse_positions(text, str(path))
 
 
 def parse_positions(text: str, owner: str) -> Positions:

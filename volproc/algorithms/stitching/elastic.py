@@ -32,16 +32,16 @@ class Fit:
 def fit_meshes(
     shapes: Array,
     positions: Array,
-    matches: Sequence[tuple[int, int, Patches]],
+    matches: Sequence[tuple[Array, Patches]],
     spacing: Array,
     *,
     always: bool,
 ) -> Fit:
-    """Fit a mesh to each tile. `matches` hold points of one tile, and displacements to the other's points.
+    """Fit a mesh to each tile. `matches` hold a pair, with points of one and displacements to the other's.
 
     Unless `always`, the meshes are kept only if they clearly help patches that the fit has not seen.
     """
-    if not any(len(patches.points) for _, _, patches in matches):
+    if not any(len(patches.points) for _, patches in matches):
         return Fit({}, None, None)
     system = _System(shapes, positions, matches, spacing)
     held_out, everything = (
@@ -84,19 +84,19 @@ class _System:
     """Least squares over the nodes of all tiles: `spread @ nodes` should close the `gaps`."""
 
     def __init__(
-        self, shapes: Array, positions: Array, matches: Sequence[tuple[int, int, Patches]], spacing: Array
+        self, shapes: Array, positions: Array, matches: Sequence[tuple[Array, Patches]], spacing: Array
     ) -> None:
         self.counts = node_counts(shapes, spacing)
         self.starts = np.concatenate([[0], self.counts.prod(1).cumsum()])
         columns, values, gaps = [], [], []
-        for i, j, patches in matches:
+        for (i, j), patches in matches:
             here, weights = node_weights(patches.points, shapes[i], self.counts[i])
             there, others = node_weights(patches.points + patches.displacements, shapes[j], self.counts[j])
             columns.append(np.hstack([here + self.starts[i], there + self.starts[j]]).astype(np.int32))
             values.append(np.hstack([weights, -others]))
             gaps.append(patches.displacements + positions[j] - positions[i])
         self.gaps = np.concatenate(gaps)
-        self.information = np.concatenate([patches.information for _, _, patches in matches])
+        self.information = np.concatenate([patches.information for _, patches in matches])
         rows = np.arange(len(self.gaps) + 1) * columns[0].shape[1]
         self.spread = sparse.csr_array(
             (np.concatenate(values).ravel(), np.concatenate(columns).ravel(), rows),

@@ -13,13 +13,10 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Vectors = tuple[Array, Array, Array]
-_compiled = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-_compiled_loosely = numba.njit(
-    cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, fastmath=True
-)
+_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-@_compiled
+@numba.njit(**_OPTIONS)
 def warp(
     data: Array,
     frame: Array,
@@ -80,7 +77,7 @@ def warp(
             done += width
 
 
-@_compiled_loosely
+@numba.njit(fastmath=True, **_OPTIONS)
 def patch_grams(images: Array, inside: Array, boxes: Array, rows: Array, grams: Array, voxels: Array) -> None:
     """For each of `boxes`: the centred products of two images and their gradients, over the voxels `inside`.
 

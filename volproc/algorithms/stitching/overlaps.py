@@ -47,6 +47,11 @@ def common_step(steps: Array, scores: Array, rivalries: Array, *, tolerance: Arr
     return np.median(steps[best], axis=0) if convincing else None
 
 
+def offsets(positions: Array, pairs: Array) -> Array:
+    """From the first tile of each pair to the second."""
+    return positions[pairs[:, 1]] - positions[pairs[:, 0]]
+
+
 def shared_extents(begin: Array, shapes: Array, pairs: Array) -> Array:
     """For each pair of boxes, the shape of their overlap."""
     return ((begin + shapes)[pairs].min(1) - begin[pairs].max(1)).clip(0)

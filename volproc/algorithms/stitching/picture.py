@@ -46,7 +46,11 @@ def draw_layout(
         pen.rounded_rectangle((left - 4, top - 4, right + 4, bottom + 4), 4, "white", "#58606a")
         pen.text(centre, str(index), "black", font, "mm")
     x = float(_MARGIN)
-    keys = [*(key[1:] for key in _SCORES), (_DROPPED, "dropped (thin: ambiguous)"), (_EMPTY, "empty overlap")]
+    keys: list[tuple[Any, str]] = [
+        *(key[1:] for key in _SCORES),
+        (_DROPPED, "dropped (thin: ambiguous)"),
+        (_EMPTY, "empty overlap"),
+    ]
     for colour, text in (*keys, (_UNLINKED, "tile with no link")):
         pen.rectangle((x, _MARGIN, x + 22, _MARGIN + 14), colour)
         pen.text((x + 28, _MARGIN + 7), text, "black", font, "lm")

@@ -8,12 +8,18 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
-from volproc.algorithms.stitching.overlaps import shared_extents
+from volproc.algorithms.stitching.overlaps import offsets, shared_extents
 from volproc.algorithms.stitching.sampling import Array
-from volproc.algorithms.stitching.verdicts import certainty, is_empty, is_plausible
+from volproc.algorithms.stitching.verdicts import (
+    AMBIGUOUS,
+    EMPTY,
+    INCONSISTENT,
+    KEPT,
+    certainty,
+    is_empty,
+    is_plausible,
+)
 
-STATUSES = ("kept", "empty", "ambiguous", "inconsistent")
-KEPT, EMPTY, AMBIGUOUS, INCONSISTENT = range(4)
 _THINNEST = 8  # voxels of overlap; a pair that turns out to share less had nothing to match
 
 
@@ -57,11 +63,6 @@ def solve_positions(stage: Array, shapes: Array, links: Links, tolerance: Array)
     status[is_empty(links.scores, links.rivalries) | (thin & ~sure)] = EMPTY
     status[kept] = KEPT
     return positions, status
-
-
-def offsets(positions: Array, pairs: Array) -> Array:
-    """From the first tile of each pair to the second."""
-    return positions[pairs[:, 1]] - positions[pairs[:, 0]]
 
 
 def connected(count: int, pairs: Array) -> Array:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+STATUSES = ("kept", "empty", "ambiguous", "inconsistent")
+KEPT, EMPTY, AMBIGUOUS, INCONSISTENT = range(4)
 _FAINTEST, _PLAIN = 0.1, 0.3  # scores; empty overlaps are mostly below the second
 _HOPELESS = 0.95  # a rivalry
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import logging
 import os
 import re
@@ -19,12 +20,12 @@ from volproc.graph import checks
 from volproc.graph.volume import open
 from volproc.ops.stitch.cells import cells_of_grid, cells_of_names
 from volproc.ops.stitch.tiles import Tiles
-from volproc.storage import images, nodes, places
+from volproc.storage import formats, images, nodes, places
 from volproc.storage.chunked import RECORD
 from volproc.storage.positions import PIXELS, Positions, locate, read_positions
 from volproc.storage.units import unit_ratio
 
-_IMAGE = re.compile(r".*\.(tiff?|tf[28]|btf|png|jpe?g|bmp|h5|hdf5?|npy|zarr|n5)", re.I)
+_IMAGES = (*itertools.chain(*formats.SLICES), ".zarr", ".n5")
 _WIDEST = 2**31  # voxels
 _NO_TILE = re.compile(r"[._].*|OME|.*\.(volproc|layout\.png)")
 
@@ -57,7 +58,7 @@ def open_tiles(
     voxel_size, unit, axes, labels
         As for `vp.open`, for every tile.
     """
-    opening = {"voxel_size": voxel_size, "unit": unit, "axes": axes, "labels": labels}
+    opening: dict[str, Any] = {"voxel_size": voxel_size, "unit": unit, "axes": axes, "labels": labels}
     return as_tiles(source, grid=grid, overlap=overlap, flip=flip or "", swap=swap or False, **opening)
 
 
@@ -124,7 +125,7 @@ def _is_listing(source: Any) -> bool:
     if not isinstance(source, str | os.PathLike):
         return False
     path = places.absolute(source)
-    return os.path.isfile(path) and not _IMAGE.fullmatch(path)
+    return os.path.isfile(path) and not path.lower().endswith(_IMAGES)
 
 
 def _listings_in(source: Any) -> str:
@@ -150,7 +151,7 @@ def _members(source: Any) -> list[Any]:
     else:
         paths = [f"{path}/{name}" for name in places.entries(path)]
     paths = [each for each in paths if not _NO_TILE.fullmatch(places.name(each)) and not _is_fused(each)]
-    stores = [each for each in paths if _IMAGE.fullmatch(each) or images.find_node(each) is not None]
+    stores = [each for each in paths if each.lower().endswith(_IMAGES) or images.find_node(each) is not None]
     # Plain folders count only where there is nothing else: each then holds a tile's slices.
     if not (found := stores or list(filter(os.path.isdir, paths))):
         raise InputError(f"{path} holds no tiles that volproc can read")

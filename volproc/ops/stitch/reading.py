@@ -45,7 +45,7 @@ class TileReader:
         axis = np.argmax((counts > 1) * counts * bins / (self._source(tile).meta.chunks or 1))
         first = np.where(np.arange(len(counts)) == axis, counts // 2, 0)
         halves = (begin, np.where(first, first, counts)), (begin + first * bins, counts - first)
-        return np.concatenate([self._pieces(tile, time, *half, bins) for half in halves], axis)
+        return np.concatenate([self._pieces(tile, time, at, n, bins) for at, n in halves], axis)
 
     def _open(self, tile: int) -> Source:
         source = self._volumes[tile].source()

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from volproc.algorithms.stitching.overlaps import grid_positions
+from volproc.algorithms.stitching.overlaps import grid_positions, offsets
 from volproc.algorithms.stitching.sampling import Array
+from volproc.algorithms.stitching.verdicts import STATUSES
 from volproc.errors import InputError
 from volproc.graph import checks
 from volproc.graph.destination import FileDestination
@@ -86,7 +87,7 @@ class Registration(Operation):
         overlap = None if scene.tiles.cells is None else Overlap(scene)
         pairs = Pairs(scene, overlap) if len(scene.pairs) else None
         solve = Solve(scene, pairs)
-        stages = [stage for stage in (overlap, pairs, solve) if stage is not None]
+        stages: list[Stage] = [stage for stage in (overlap, pairs, solve) if stage is not None]
         if not (pairs and self.elastic):
             return stages
         patches = MatchPatches(scene, solve)
@@ -157,8 +158,6 @@ class Registration(Operation):
 
 
 def _links(pairs: Array, solved: BlockRecord) -> list[dict[str, Any]]:
-    from volproc.algorithms.stitching.solve import STATUSES, offsets
-
     residuals = np.linalg.norm(solved["shifts"] - offsets(solved["positions"], pairs), axis=1)
     rows = zip(pairs.tolist(), solved["status"], solved["scores"], solved["shifts"], residuals, strict=True)
     links = []

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from volproc.algorithms.stitching.overlaps import common_step, grid_positions
+from volproc.algorithms.stitching.overlaps import common_step, grid_positions, offsets
 from volproc.algorithms.stitching.sampling import OVERLAP_VOXELS, Array
-from volproc.algorithms.stitching.verdicts import is_plausible
+from volproc.algorithms.stitching.verdicts import KEPT, is_plausible
 from volproc.errors import InputError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
@@ -182,7 +182,7 @@ class Solve(Stage):
         return record
 
     def setup(self) -> Iterator[BlockFunction]:
-        from volproc.algorithms.stitching.solve import KEPT, connected, solve_positions
+        from volproc.algorithms.stitching.solve import connected, solve_positions
 
         def solve(block: Block) -> BlockRecord:
             stage = self._pairs.stage() if self._pairs else self._scene.tiles.stage
@@ -196,7 +196,7 @@ class Solve(Stage):
         yield solve
 
     def _links(self, stage: Array) -> Links:
-        from volproc.algorithms.stitching.solve import Links, offsets
+        from volproc.algorithms.stitching.solve import Links
 
         pairs = self._scene.pairs
         shifts = offsets(stage, pairs)

@@ -9,6 +9,7 @@ import numpy as np
 
 from volproc.algorithms.stitching.mesh import node_counts
 from volproc.algorithms.stitching.sampling import Array
+from volproc.algorithms.stitching.verdicts import INCONSISTENT, KEPT
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.stage import BlockFunction, Stage
@@ -32,7 +33,6 @@ class MatchPatches(PairStage):
 
     def setup(self) -> Iterator[BlockFunction]:
         from volproc.algorithms.stitching.pairs import correspondences
-        from volproc.algorithms.stitching.solve import INCONSISTENT, KEPT
 
         scene, image, solved = self.scene, self.scene.images(), self._solve.result()
         factor, offsets, positions = scene.level.factor, scene.level.offsets, solved["positions"]
@@ -46,7 +46,7 @@ class MatchPatches(PairStage):
                 positions[j] - positions[i],
                 solved["status"][block.index],
             )
-            # A dropped link gets a second look where the others put it. A near miss may be the work of a warp.
+            # A dropped link gets a second look where the others put it. A near miss may come from a warp.
             near_miss = status == INCONSISTENT and (np.abs(own - placed) < 3 * scene.tolerance).all()
             shifts = [own] if status == KEPT else [placed, own] if near_miss else [placed]
             starts = [scene.to_level(i, j, shift) for shift in shifts]
@@ -86,7 +86,7 @@ class FitMeshes(Stage):
 
         def fit(block: Block) -> BlockRecord:
             scene, positions = self._scene, self._solve.result()["positions"]
-            matches = [(*scene.pairs[index], Patches(**record)) for index, record in self._patches.records()]
+            matches = [(scene.pairs[index], Patches(**record)) for index, record in self._patches.records()]
             found = fit_meshes(scene.tiles.shapes, positions, matches, scene.spacing, always=self._always)
             errors = {"rigid_error": found.rigid_error, "elastic_error": found.elastic_error}
             return errors | {f"mesh {tile}": mesh for tile, mesh in found.meshes.items()}
