@@ -86,7 +86,7 @@ def components(values: NDArray[Any], connectivity: int) -> NDArray[Any]:
     """Label the connected sets of equal values other than 0. Neighbours lie off along `connectivity` axes."""
     import cc3d
 
-    neighbours = {2: (4, 8), 3: (6, 18, 26)}[values.ndim][connectivity - 1]
+    neighbours: Any = {2: (4, 8), 3: (6, 18, 26)}[values.ndim][connectivity - 1]
     # As bytes: cc3d 4.1's code for bool labels some background with 8 neighbours, and can fail with 26.
     values = values.view(np.uint8) if values.dtype == bool else values
     return cc3d.connected_components(np.ascontiguousarray(values), connectivity=neighbours)

@@ -81,7 +81,7 @@ class Mask:
     def _sample(self, time: int, picks: list[NDArray[Any]]) -> NDArray[np.bool_]:
         roi = Roi([int(p[0]) for p in picks], [int(p[-1] - p[0]) + 1 for p in picks])
         axis = int(np.argmax(roi.shape))
-        if roi.size > _READ_LIMIT:  # a mask much finer than the source
+        if math.prod(roi.shape) > _READ_LIMIT:  # a mask much finer than the source
             halves = np.split(picks[axis], [np.searchsorted(picks[axis], roi.center[axis])])
             parts = [self._sample(time, [*picks[:axis], half, *picks[axis + 1 :]]) for half in halves]
             return np.concatenate(parts, axis)

@@ -81,7 +81,8 @@ class Agglomerate(Stage):
             cut_off = np.unique(lookup[table["cut"]])
             del table, seen
             boxes = self._boxes(offsets, lookup, len(sizes))
-            for name, array in {"offsets": offsets, "lookup": lookup, "boxes": boxes, "sizes": sizes}.items():
+            stored: Table = {"offsets": offsets, "lookup": lookup, "boxes": boxes, "sizes": sizes}
+            for name, array in stored.items():
                 block.defer(partial(self._save, name, array))
             return {"cut off": np.count_nonzero(cut_off)}
 

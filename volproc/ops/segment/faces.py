@@ -54,7 +54,7 @@ class Faces(Stage):
         def sides(step: Step) -> list[str] | None:
             other = slabs.neighbour(index, step)
             record = None if other is None else self._predict.record(other)
-            return record and record["sides"]
+            return None if record is None else record["sides"]
 
         diagonals = self._predict.mask is not None and not self._predict.repeats_faces
         here = (0,) * len(self.grid.shape)

@@ -37,10 +37,10 @@ class BlockFiles:
         path = self._path(index)
         try:
             record = decode(path.read_bytes())
-            parts = [(zlib.decompress(record[name]), *record["layout"][name]) for name in names]
+            parts = [(zlib.decompress(record[name]), record["layout"][name]) for name in names]
         except (FileNotFoundError, KeyError, ValueError, struct.error, zlib.error) as error:
             raise VolprocError(f"{path} is missing or damaged; start again with overwrite=True") from error
-        return [np.frombuffer(data, dtype).reshape(shape) for data, dtype, shape in parts]
+        return [np.frombuffer(data, dtype).reshape(shape) for data, (dtype, shape) in parts]
 
     def _path(self, index: int) -> Path:
         return self.folder / str(index // 1000) / str(index)  # huge folders are slow on shared disks

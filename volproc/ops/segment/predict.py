@@ -61,8 +61,9 @@ class GatherStatistics(_Reading):
 
     def setup(self) -> Iterator[BlockFunction]:
         def count(block: Block) -> BlockRecord | None:
-            patch = self.patch(block)
-            return patch and {f"channel {i}": each.packed() for i, each in enumerate(patch.histograms())}
+            if (patch := self.patch(block)) is None:
+                return None
+            return {f"channel {i}": each.packed() for i, each in enumerate(patch.histograms())}
 
         yield count
 
@@ -133,15 +134,16 @@ class Predict(_Reading):
         patch = self.segmenter.patch(
             partial(block.read, self.inputs[0], roi), self.mask, block.time, roi, roi
         )
-        return patch and patch.extended(block.crop)
+        return None if patch is None else patch.extended(block.crop)
 
     def setup(self) -> Iterator[BlockFunction]:
         store, slabs = self.fragments(), self.slabs()
         with self.segmenter.loaded(self.statistics()) as model:
 
             def predict(block: Block) -> BlockRecord | None:
-                patch = self.patch(block)
-                found = patch and fragments(model(patch), block.core, patch.around(slabs.rim), patch.inside)
+                if (patch := self.patch(block)) is None:
+                    return None
+                found = fragments(model(patch), block.core, patch.around(slabs.rim), patch.inside)
                 if found is None:
                     return None
                 if found.table["size"].any():
