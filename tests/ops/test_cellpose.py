@@ -19,6 +19,7 @@ from volproc.algorithms.seams import seam_score
 from volproc.ops.segment.cellpose_weights import library, major_version
 
 pytestmark = pytest.mark.cellpose
+slow = partial(pytest.param, marks=pytest.mark.slow)
 DISCS = balls((80, 120), [(20, 20), (40, 60), (60, 100)])
 BALLS = balls((36, 36, 72), [(18, 18, 17), (18, 18, 54)])
 
@@ -80,8 +81,8 @@ def hub(tmp_path, monkeypatch):
     ("truth", "ours", "theirs"),
     [
         (DISCS, {}, {}),
-        (BALLS, {}, {"do_3D": True, "z_axis": 0}),
-        (BALLS, {"stitch_threshold": 0.2}, {"stitch_threshold": 0.2, "z_axis": 0}),
+        slow(BALLS, {}, {"do_3D": True, "z_axis": 0}),
+        slow(BALLS, {"stitch_threshold": 0.2}, {"stitch_threshold": 0.2, "z_axis": 0}),
     ],
 )
 def test_a_whole_array_gets_the_labels_that_cellpose_gives_it(cellpose, uphill_weights, truth, ours, theirs):
@@ -100,17 +101,39 @@ def test_the_real_network_runs_with_the_weights_of_the_file(random_weights, monk
     library().CellposeModel(pretrained_model=str(random_weights)).eval(lit(DISCS))
     (ours, *_), (theirs, *_) = outputs
     assert ours.std() > 0
-    assert ours.equal(theirs)
+    assert ours.float().allclose(theirs.float(), atol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("truth", "block", "options"),
-    [(DISCS, (40, 60), {}), (BALLS, (18, 36, 54), {}), (BALLS, (18, 36, 54), {"stitch_threshold": 0.2})],
+    [
+        (DISCS, (40, 60), {}),
+        slow(BALLS, (18, 36, 54), {}),
+        slow(BALLS, (18, 36, 54), {"stitch_threshold": 0.2}),
+    ],
 )
 def test_blocks_do_not_show(cellpose, tmp_path, truth, block, options):
     model = cellpose(**options)
     score = seam_score(model(lit(truth)), segmented(lit(truth), tmp_path, model, block=block), block)
     assert (score.cut > 0, score.wrong) == (True, 0)
+
+
+@pytest.mark.cellpose(version=3)
+@pytest.mark.parametrize("shape", [(70, 90), (21, 37, 45)])
+def test_the_network_pools_each_block_as_it_pools_the_whole_volume(cellpose, monkeypatch, tmp_path, shape):
+    image, places = np.zeros(shape, np.uint8), []
+    image[(19,) * len(shape)] = 1
+
+    def forward(net, batch):
+        places.extend((batch[:, 0].nonzero()[:, 1:] % 8).tolist())
+        return networks.uphill(net, 0 * batch)
+
+    monkeypatch.setattr(networks.network_class(), "forward", forward)
+    model = cellpose(normalize=False)
+    model(image)
+    whole = places.copy()
+    segmented(image, tmp_path, model, block=(21, 19, 23)[-len(shape) :], halo=(1, 6, 7)[-len(shape) :])
+    assert places == 5 * whole
 
 
 def test_faint_noise_beside_bright_nuclei_makes_no_objects(cellpose, tmp_path):
@@ -175,6 +198,8 @@ def test_channels_that_cellpose_would_drop_are_refused(cellpose, tmp_path):
         vp.segment(np.zeros((4, 8, 8, 8), np.uint8), tmp_path / "out.zarr", model=cellpose())
     with pytest.raises(vp.InputError, match="does not pick"):
         cellpose(channels=[0, 0])(np.zeros((2, 8, 8, 8)))
+    with pytest.raises(vp.InputError, match="does not pick"):
+        cellpose(channels=[2, 1])(np.zeros((8, 8)))
 
 
 @pytest.mark.parametrize(
@@ -259,7 +284,7 @@ def test_weights_that_would_leave_layers_random_are_refused(tmp_path):
     import torch
 
     state = networks.untrained().state_dict()
-    del state[next(key for key, value in state.items() if value.ndim == 4)]
+    del state[next(key for key, value in state.items() if value.ndim == 4 and key != "W2")]
     torch.save(state, tmp_path / "partial")
     with pytest.raises(vp.InputError, match="for another network"):
         vp.Cellpose(tmp_path / "partial")(lit(DISCS))

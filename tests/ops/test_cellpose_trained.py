@@ -25,16 +25,16 @@ def whole(weights, image, gpu=False, **options):
     if image.ndim == 3:
         options |= {"z_axis": 0, "do_3D": "stitch_threshold" not in options}
     network = library().CellposeModel(gpu=gpu, pretrained_model=str(weights))
-    return network.eval(image, diameter=DIAMETER, channels=[0, 0], **options)[0]
+    return network.eval(image, channels=[0, 0], **{"diameter": DIAMETER} | options)[0]
 
 
-def score(weights, folder, shape, block, gpu=False, keep=1, squash=1, **options):
-    image = render(cells(shape, DIAMETER, keep, seed=3))[::squash]
+def score(weights, folder, shape, block, gpu=False, keep=1, squash=1, diameter=DIAMETER, **options):
+    image = render(cells(shape, diameter, keep, seed=3))[::squash]
     source = vp.open(image, voxel_size=(squash, *[1] * (len(shape) - 1)))
-    model = vp.Cellpose(weights, diameter=DIAMETER, gpu=gpu, **options)
+    model = vp.Cellpose(weights, diameter=diameter, gpu=gpu, **options)
     labels = vp.segment(source, folder / "cells.ome.zarr", model=model, block=block)
     vp.run(labels, workers=0, progress=False)
-    expected = whole(weights, image, gpu, anisotropy=squash, **options)
+    expected = whole(weights, image, gpu, anisotropy=squash, diameter=diameter, **options)
     print(found := seam_score(expected, labels.read(), block), expected.max(), "objects")
     return found
 
@@ -42,7 +42,7 @@ def score(weights, folder, shape, block, gpu=False, keep=1, squash=1, **options)
 @on_cpu
 @pytest.mark.parametrize(
     ("shape", "block", "cut"),
-    [((384, 384), (96, 96), 100), ((16, 64, 96), (16, 64, 48), 4)],
+    [((384, 384), (96, 96), 100), ((24, 64, 96), (24, 64, 48), 4)],
     ids=["2D", "3D"],
 )
 def test_at_most_20_in_1000_cut_objects_are_wrong(cellpose_weights, tmp_path, shape, block, cut):
@@ -83,8 +83,9 @@ def test_the_command_leaves_no_seams_and_the_audit_agrees(cellpose_weights, tmp_
         ((192, 192, 192), (64, 64, 64), {}),
         ((192, 192, 192), (64, 64, 64), {"keep": 0.4}),
         ((192, 192, 192), (32, 64, 64), {"squash": 2}),
+        ((192, 192, 192), (64, 64, 64), {"diameter": 23}),
     ],
-    ids=["2D", "3D", "sparse", "anisotropic"],
+    ids=["2D", "3D", "sparse", "anisotropic", "resized"],
 )
 def test_on_a_gpu_at_most_20_in_1000_cut_objects_are_wrong(cellpose_weights, tmp_path, shape, block, options):
     assert score(cellpose_weights, tmp_path, shape, block, gpu=True, **options).per_thousand <= 20
@@ -94,10 +95,10 @@ def test_on_a_gpu_at_most_20_in_1000_cut_objects_are_wrong(cellpose_weights, tmp
 @pytest.mark.parametrize("gpu", [True, None, False])
 def test_each_gpu_gets_one_worker_whose_network_is_on_it(cellpose_weights, tmp_path, gpu):
     class Watched(vp.Cellpose):
-        def _evaluate(self, network, image, options):
+        def _segment(self, network, *rest):
             where = f"{network.net.device.type} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
             (tmp_path / f"{os.getpid()}.pid").write_text(where)
-            return super()._evaluate(network, image, options)
+            return super()._segment(network, *rest)
 
     image = render(cells((256, 256), DIAMETER))
     labels = vp.segment(image, tmp_path / "out.zarr", model=Watched(cellpose_weights, gpu=gpu), block=64)

@@ -9,6 +9,8 @@ import numbers
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from numpy.typing import NDArray
 from volproc.algorithms.histogram import Histogram
 from volproc.errors import InputError
 from volproc.graph import checks
+from volproc.ops.segment.cellpose_padding import Span, padded_as_whole
 from volproc.ops.segment.cellpose_weights import Weights, library, major_version
 from volproc.ops.segment.model import Model, Patch, Predict, Setting, Statistics, diameter_halo
 
@@ -148,7 +151,8 @@ class Cellpose(Model):
         ranges = self.lowhigh or setting.statistics.percentiles
 
         def predict(patch: Patch) -> NDArray[Any]:
-            return self._segment(network, self._scaled(patch, ranges), options)
+            spans = [Span(part, n, self._zoom) for part, n in zip(patch.crop, setting.shape, strict=True)]
+            return self._segment(network, self._scaled(patch, ranges), spans, options)
 
         yield predict
 
@@ -181,33 +185,37 @@ class Cellpose(Model):
         # One NaN would spread through the network, and blank all that is near it.
         return np.nan_to_num(image, copy=False, posinf=0, neginf=0)
 
-    def _segment(self, network: Any, image: NDArray[np.float32], options: dict[str, Any]) -> NDArray[Any]:
+    def _segment(
+        self, network: Any, image: NDArray[np.float32], spans: list[Span], options: dict[str, Any]
+    ) -> NDArray[Any]:
         flat = options | {"do_3D": False, "stitch_threshold": 0.0}
         if image.ndim == 3:
-            return self._evaluate(network, image, flat)
+            return _evaluate(network, image, spans, flat)
         if len(image) == 1 or self._separate_planes:
-            labels = np.stack([self._evaluate(network, plane, flat) for plane in image])
+            labels = np.stack([_evaluate(network, plane, spans[1:], flat) for plane in image])
             groups = np.arange(len(labels))
-        else:
-            stitch = bool(options.get("stitch_threshold"))
-            labels = self._evaluate(network, image, options | {"do_3D": not stitch, "z_axis": 0})
-            if not stitch:
-                return labels
+        elif options.get("stitch_threshold"):
+            labels = _evaluate(network, image, spans, options | {"do_3D": False, "z_axis": 0})
             # Cellpose's stitching can use an id again after an empty plane.
             groups = np.cumsum(~labels.any(axis=(1, 2)))
+        else:
+            deep = replace(spans[0], zoom=self._zoom * options["anisotropy"])
+            return _evaluate(network, image, [deep, *spans[1:]], options | {"do_3D": True, "z_axis": 0})
         return np.where(labels > 0, labels + groups[:, None, None] * int(labels.max()), 0)
 
-    def _evaluate(self, network: Any, image: NDArray[np.float32], options: dict[str, Any]) -> NDArray[Any]:
-        # Cellpose drops an axis of length 1, and fails on one that its resizing brings below 2.
-        shape = image.shape[:-1]
-        zoom = np.full(len(shape), self._zoom)
-        if options["do_3D"]:
-            zoom[0] *= options["anisotropy"]
-        short = np.maximum(np.ceil(2 / np.minimum(zoom, 1)).astype(int) - shape, 0)
-        if short.any():
-            image = np.pad(image, [*((0, n) for n in short), (0, 0)])
+
+def _evaluate(
+    network: Any, image: NDArray[np.float32], spans: list[Span], options: dict[str, Any]
+) -> NDArray[Any]:
+    # Cellpose drops an axis of length 1, and fails on one that its resizing brings below 2.
+    shape = image.shape[:-1]
+    short = np.maximum([math.ceil(2 / min(span.zoom, 1)) for span in spans], shape) - shape
+    if short.any():
+        image = np.pad(image, [*((0, n) for n in short), (0, 0)])
+    views = spans if options["do_3D"] else spans[-2:]
+    with padded_as_whole(views) if major_version() == 3 else nullcontext():
         labels = network.eval(image, channel_axis=image.ndim - 1, **options)[0]
-        return labels.reshape(image.shape[:-1])[tuple(map(slice, shape))]
+    return labels.reshape(image.shape[:-1])[tuple(map(slice, shape))]
 
 
 def _device(gpu: bool | None) -> Any:
