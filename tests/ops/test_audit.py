@@ -7,8 +7,6 @@ import zarr
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import ndimage
-from skimage.segmentation import watershed
 
 import volproc as vp
 from volproc.algorithms.auditing import Zones, verdicts
@@ -17,13 +15,11 @@ from volproc.algorithms.seams import seam_score
 from volproc.cli import main
 
 PLANE, VOLUME = cells((160, 192), 16), cells((48, 48, 72), 12)
-ROUND = ndimage.binary_erosion(render(cells((192, 192), 24), noise=0) > 110)
 
 
-def by_shape(foreground):
-    """Splits at necks, and so goes wrong when it sees only part of a cell."""
-    depth = ndimage.distance_transform_edt(np.pad(foreground, 1))[1:-1, 1:-1]
-    return watershed(-depth, ndimage.label(depth > 5)[0], mask=foreground)
+def by_size(labels):
+    """Takes for debris a cell of which it sees too little."""
+    return np.where(np.bincount(labels.ravel())[labels] >= 150, labels, 0)
 
 
 def segmented(source, folder, **options):
@@ -52,14 +48,13 @@ def test_a_good_run_has_no_errors_and_each_cut_object_counts_once(tmp_path, trut
 
 
 def test_it_finds_the_errors_of_too_small_a_halo(tmp_path):
-    labels = segmented(ROUND, tmp_path, model=by_shape, block=32, halo=2)
-    truth = seam_score(by_shape(ROUND), labels.read(), (32, 32))
+    labels = segmented(PLANE, tmp_path, model=by_size, block=32, halo=2)
+    truth = seam_score(by_size(PLANE), labels.read(), (32, 32))
     result = audited(labels)
     assert truth.wrong > 10
-    assert 0.8 * truth.wrong < result["wrong"] <= truth.wrong
-    assert result["cut"] == pytest.approx(truth.cut, rel=0.1)
+    assert (result["wrong"], result["cut"]) == (truth.wrong, truth.cut)
     assert "try --halo" in audit(labels).stdout
-    assert audited(segmented(ROUND, tmp_path / "good", model=by_shape, block=32, halo=28))["wrong"] == 0
+    assert audited(segmented(PLANE, tmp_path / "good", model=by_size, block=32, halo=18))["wrong"] == 0
 
 
 def test_each_kind_of_error_is_named_with_a_voxel_of_it(tmp_path):

@@ -98,7 +98,7 @@ def test_components_may_be_larger_than_the_halo_and_an_empty_block_is_pointed_ou
 def test_min_size_spares_an_object_that_runs_out_of_sight():
     image = np.zeros((32, 64), np.uint8)
     image[4:6, 4:6] = image[20, 30:] = 1
-    seen = vp.preview(image, model=vp.Threshold(0), block=32, min_size=10, at=(0, 0))
+    seen = vp.preview(image, model=vp.Threshold(0), block=32, halo=3, min_size=10, at=(0, 0))
     assert seen.boxes() == [np.s_[20:21, 30:32]]
 
 

@@ -35,10 +35,12 @@ class Zones:
         block, rest = np.divmod(zones, self._per_block)
         return ((rest == 0) & (block > 0) & (block < self._blocks)).sum(axis=1)
 
-    def corners(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
-        """The zones of random corners, with repeats."""
-        inner = rng.integers(1, np.maximum(self._blocks, 2), (count, len(self._shape))) * self._per_block
-        return np.where(self._blocks > 1, inner, rng.integers(0, self._per_block + 1, inner.shape))
+    def random(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
+        """Zones with repeats, most of them on corners, edges and faces."""
+        size = (count, len(self._shape))
+        anywhere = np.floor(rng.integers(self._shape, size=size) / self._pitch + 0.5).astype(np.int64)
+        on_faces = rng.integers(1, np.maximum(self._blocks, 2), size) * self._per_block
+        return np.where((self._blocks > 1) & (rng.random(size) < 0.7), on_faces, anywhere)
 
     def window(self, zone: NDArray[np.int64], margin: Sequence[int]) -> Boxes:
         """The begin and end of what shows a zone's objects with `margin` voxels around them."""

@@ -100,17 +100,19 @@ class _Auditor:
         return tuple(size.tolist())
 
     def places(self, count: int) -> Iterator[tuple[int, NDArray[np.int64]]]:
-        """Corners that have objects first, then edges and faces that do, then any corners."""
-        rng = self._rng
+        """Zones on faces that have stored objects, then any others, where objects may have been lost."""
+        rng, spare = self._rng, 4 * count  # the mask may leave nothing of some
         filled = rng.permutation(
             np.unique(np.column_stack([self._times, self._zones.of(self._boxes)]), axis=0)
         )
-        faces = self._zones.faces(filled[:, 1:])
-        filled = filled[np.argsort(-faces, kind="stable")[: np.count_nonzero(faces)]]
-        corners = self._zones.corners(4 * count, rng)
-        corners = np.column_stack([rng.integers(self._grid.times, size=len(corners)), corners])
-        for time, *zone in dict.fromkeys(map(tuple, [*filled[: 4 * count].tolist(), *corners.tolist()])):
+        others = np.column_stack([rng.integers(self._grid.times, size=spare), self._zones.random(spare, rng)])
+        ranked = [*self._corners_first(filled)[:spare].tolist(), *self._corners_first(others).tolist()]
+        for time, *zone in dict.fromkeys(map(tuple, ranked)):
             yield time, np.array(zone)
+
+    def _corners_first(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        faces = self._zones.faces(places[:, 1:])
+        return places[np.argsort(-faces, kind="stable")[: np.count_nonzero(faces)]]
 
     def compare(self, model: Any, time: int, zone: NDArray[np.int64], result: Audit) -> bool:
         """Add one window to `result`, unless the mask leaves nothing of it."""

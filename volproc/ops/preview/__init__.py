@@ -9,10 +9,12 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from volproc.algorithms.labels import bounding_boxes, renumber
@@ -29,7 +31,7 @@ from volproc.ops.segment.operation import segment
 from volproc.ops.segment.segmenter import Step
 from volproc.storage.options import Storage
 
-_QUICK = 3.0  # seconds; a block that takes less may have spent most of them warming up
+_QUICK = 10.0  # seconds; a block that takes less may have spent most of them warming up
 _LEEWAY = 1.25  # objects scatter around their diameter, which is the usual halo
 
 
@@ -75,7 +77,7 @@ def preview(
         if patch is None:
             raise InputError(f"the block at {at} lies outside the mask; choose another voxel")
         reading = time.perf_counter() - started
-        found = predict(patch)
+        found = predict(replace(patch, core=None))  # or Watershed leaves objects at the faces in pieces
         seconds = time.perf_counter() - started
         if seconds < _QUICK and isinstance(model, Model):
             started = time.perf_counter()
@@ -84,18 +86,20 @@ def preview(
 
     assert patch.core is not None
     seen, count = renumber(found if patch.inside is None else found * patch.inside)
-    boxes, own = bounding_boxes(seen, count), np.setdiff1d(seen[patch.core], [0])
-    # An object that runs out of sight may be large enough.
-    small = (np.bincount(seen.ravel()) < operation.merging.min_size) & ~_runs_on(boxes, patch.crop, grid)
+    boxes = bounding_boxes(seen, count) + [part.start for part in patch.crop]
+    own, roi = np.setdiff1d(seen[patch.core], [0]), grid.roi(sample.index)
+    # These models need not see an object whole, so they label little beyond the block.
+    exact = operation.merging.merge == "any" or segmenter.model.exact(segmenter.setting)
+    sight = roi if exact else grid.roi(sample.index, segmenter.halo)
+    small = (np.bincount(seen.ravel()) < operation.merging.min_size) & ~_runs_on(boxes, sight, grid)
     warnings = operation.notes()
     if not len(own := own[~small[own]]):
         warnings.append("the model found no object in this block; choose another with at=, or other options")
-    elif operation.merging.merge == "best":
+    elif not exact:
         warnings += _too_large(boxes[own, 1] - boxes[own, 0], segmenter.halo)
     for warning in warnings:
         logging.getLogger("volproc").warning("warning: %s", warning)
 
-    roi = grid.roi(sample.index)
     voxels = grid.overhead(segmenter.halo) * math.prod(grid.shape) * grid.times * sampler.share
     return Preview(
         image=patch.data[(..., *patch.core)],
@@ -129,10 +133,10 @@ def _index(grid: Grid, point: tuple[int, ...]) -> int:
     return grid.index(tuple(np.floor_divide(point, (1, *grid.block)).tolist()))
 
 
-def _runs_on(boxes: NDArray[np.int64], crop: tuple[slice, ...], grid: Grid) -> NDArray[np.bool_]:
-    """Which boxes meet the end of the halo, where the volume goes on."""
-    begin, end = np.array([(part.start, part.stop) for part in crop]).T
-    low, high = (boxes[:, 0] == 0) & (begin > 0), (boxes[:, 1] == end - begin) & (end < grid.shape)
+def _runs_on(boxes: NDArray[np.int64], sight: Roi, grid: Grid) -> NDArray[np.bool_]:
+    """Which boxes reach the end of `sight` where the volume goes on, so that their objects may be larger."""
+    begin, end = np.array(sight.begin), np.array(sight.end)
+    low, high = (boxes[:, 0] <= begin) & (begin > 0), (boxes[:, 1] >= end) & (end < grid.shape)
     return (low | high).any(axis=1)
 
 
