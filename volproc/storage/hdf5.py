@@ -79,7 +79,7 @@ def _opened(file: str) -> Iterator[Any]:
     try:
         import h5py
     except ImportError:
-        raise InputError(f"reading {file} needs h5py: pip install 'volproc[hdf5]'") from None
+        raise InputError(f"reading {file} needs volproc's extra hdf5: pip install h5py") from None
     with suppress(ImportError):
         import hdf5plugin  # noqa: F401 (it registers Blosc, LZ4 and Zstandard)
 
