@@ -47,6 +47,7 @@ def test_threshold_gives_the_components_of_the_whole_volume(grid):
     np.testing.assert_array_equal(found, whole)
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(grids())
 def test_a_mask_takes_its_voxels_from_true_labels_and_no_others(grid):

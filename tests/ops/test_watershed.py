@@ -36,6 +36,7 @@ def test_blocks_equal_the_whole_volume_at_the_default_halo(grid):
     np.testing.assert_array_equal(found, model(image, voxel_size))
 
 
+@pytest.mark.slow
 @settings(max_examples=3)
 @given(grids())
 def test_a_masked_result_does_not_depend_on_the_block(grid):
@@ -102,6 +103,7 @@ def test_real_nuclei_are_the_same_in_blocks(data, name, diameter, block, counts)
     assert found.max() in counts and seam_score(found, found, block).cut > 10
 
 
+@pytest.mark.slow
 def test_the_nuclei_of_a_real_embryo_are_near_the_published_ones(data):
     source = vp.open(data / "formats" / "ome_zarr" / "v05_idr0062_6001240_labels.zarr", channel=1)
     found = segmented(source, model=vp.Watershed(8), block=(64, 32, 32))
