@@ -104,7 +104,7 @@ class Overlap(PairStage):
             if step is None:
                 raise InputError(
                     f"no overlap was found between neighbours along {tiles.meta.spatial_axes[axis]}; "
-                    "check grid=, flip=, swap= and channel=, or give overlap="
+                    "check grid=, flip=, swap= and channel=, or give overlap=; then run with overwrite=True"
                 )
             steps[axis] = step
         return steps
