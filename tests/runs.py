@@ -113,7 +113,8 @@ def started(*command, **options):
         for each in [*children(process), process]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.kill()
-        process.communicate()
+        process.wait()
+        process.stderr.close()
 
 
 def driver(code, prefix=(), **options):

@@ -5,7 +5,7 @@
 #   sbatch scripts/cluster/driver.sbatch python my_graph.py
 #   sbatch scripts/cluster/driver.sbatch volproc segment ... --cluster slurm --workers 32
 #
-# If it is requeued or submitted again, it continues where it stopped.
+# If it is requeued or submitted again, it continues where it stopped: so leave out --overwrite.
 #SBATCH --job-name=volproc-driver
 #SBATCH --cpus-per-task=2
 #SBATCH --mem=4G

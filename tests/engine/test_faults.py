@@ -265,3 +265,12 @@ def test_a_full_disk_is_a_clear_error_and_then_a_resume(tmp_path, small_disk, db
     subprocess.run(["mount", "-o", "remount,size=64m", small_disk], check=True)
     assert 0 < vp.run(copied, db=db, **QUIET).computed < 32
     assert np.array_equal(copied.read(), noise)
+
+
+@slow
+def test_blocks_that_each_fail_once_do_not_stop_the_stage(tmp_path):
+    copied, trace = copy(tmp_path, 8)
+    for cell in np.ndindex(4, 4, 4):
+        trace.tell("once-raise", "_".join(str(8 * at) for at in cell))
+    vp.run(copied, workers=1, progress=False)
+    assert np.array_equal(copied.read(), IMAGE)

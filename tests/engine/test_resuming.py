@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -246,3 +247,59 @@ def test_a_calibration_mended_by_hand_makes_later_results_stale(tmp_path):
     (file := tmp_path / "a.zarr/zarr.json").write_text(file.read_text().replace("0.25", "0.5"))
     with pytest.raises(vp.StaleOutput, match="voxel_size"):
         vp.run(copy(tmp_path, source=first.path)[0], **QUIET)
+
+
+def test_a_link_to_an_output_shares_its_progress(tmp_path):
+    copied, trace = interrupted(tmp_path)
+    (tmp_path / "link.zarr").symlink_to(copied.path)
+    vp.run(vp.map_blocks(IMAGE, tmp_path / "link.zarr", fn=trace, block=16), **QUIET)
+    assert trace.corners() == ["16_0_16"] and np.array_equal(copied.read(), IMAGE)
+
+
+def test_an_older_copy_of_an_output_does_not_pass_for_the_newer(tmp_path):
+    copied, _ = interrupted(tmp_path)
+    shutil.copytree(copied.path, tmp_path / "backup")
+    vp.run(copied, **QUIET)
+    shutil.rmtree(copied.path)
+    (tmp_path / "backup").rename(copied.path)
+    vp.run(copied, **QUIET)
+    assert np.array_equal(copied.read(), IMAGE)
+
+
+def test_an_input_that_changes_during_the_run_is_noticed(tmp_path):
+    import zarr
+
+    source = zarr.create_array(path := tmp_path / "raw.zarr", data=IMAGE)
+
+    def meddle(image):
+        source[...] = 7
+        return image
+
+    with pytest.raises(vp.StaleOutput, match="changed while"):
+        vp.run(vp.map_blocks(path, tmp_path / "out.zarr", fn=meddle, block=16, version=1), **QUIET)
+
+
+@pytest.mark.slow
+def test_resume_and_workers_take_the_code_that_scripts_have(tmp_path):
+    (tmp_path / "lazy.py").write_text("M = None\ndef one():\n    global M\n    M = M or 1\n    return M\n")
+    (tmp_path / "script.py").write_text(
+        "import dataclasses, functools, os, lazy, numpy as np, volproc as vp\n"
+        "@functools.lru_cache\n"
+        "def load(): return lazy.one()\n"
+        "@dataclasses.dataclass\n"
+        "class Add:\n"
+        "    k: int\n"
+        "    @functools.cached_property\n"
+        "    def twice(self): return 2 * self.k\n"
+        "    def __call__(self, x, crop):\n"
+        "        assert crop[0].start or os.path.exists('mended')\n"
+        "        return x + self.twice + load()\n"
+        "load()\n"
+        "vp.run(vp.map_blocks(np.zeros((8, 4), 'u1'), 'out.zarr', fn=Add(2), block=4), workers=1)\n"
+    )
+    with runs.started(sys.executable, "script.py", cwd=tmp_path) as script:
+        assert "1 of 2 blocks" in script.communicate()[1]
+    (tmp_path / "mended").touch()
+    ended = volproc("resume", tmp_path / "out.zarr")
+    assert ended.returncode == 0, ended.stderr
+    assert (vp.open(tmp_path / "out.zarr").read() == 5).all()

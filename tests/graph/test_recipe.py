@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+from volproc.errors import InputError
 from volproc.graph.recipe import describe, differences
 
 PLAIN = """
@@ -38,6 +39,53 @@ def test_comments_and_layout_are_no_change(tmp_path, old, new):
 )
 def test_code_globals_helpers_and_defaults_are_changes(tmp_path, old, new):
     assert differences(described(PLAIN, tmp_path), described(PLAIN.replace(old, new), tmp_path))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "K = {}\ndef f(x): return x * K",
+        "import functools\ndef g(x, k): return x * k\n"
+        "f = functools.update_wrapper(functools.partial(g, k={}), g)",
+        "import contextlib\nclass M:\n    @contextlib.ContextDecorator()\n"
+        "    def __call__(s, x): return x * {}\nf = M()",
+        "def f(x): return x * f.k\nf.k = {}",
+        "import functools, types\nc = types.ModuleType('c')\nc.K = {}\nf = functools.partial(max, key=c)",
+    ],
+)
+def test_parameters_count_wherever_they_are_kept_and_2_is_not_2_point_0(tmp_path, source):
+    first, same, *others = (described(source.format(k), tmp_path) for k in (2, 2, 3, 2.0))
+    assert not differences(first, same) and all(differences(first, other) for other in others)
+
+
+def test_the_order_of_a_captured_dict_counts(tmp_path):
+    source = "STEPS = dict({})\ndef f(x): return list(STEPS)"
+    assert differences(*(described(source.format(steps), tmp_path) for steps in ("a=1, b=2", "b=2, a=1")))
+
+
+def test_modules_that_a_function_imports_count_with_all_that_they_import(tmp_path, monkeypatch):
+    (home := tmp_path / "lab_code").mkdir()
+    for name, text in {"__init__": "", "helper": "from . import deep", "deep": "def k(): return 1"}.items():
+        (home / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    source = "def f(x):\n    from lab_code import helper\n    return helper.deep.k()"
+    before = described(source, tmp_path)
+    (home / "deep.py").write_text("def k(): return 22")
+    assert differences(before, described(source, tmp_path))
+    __import__("lab_code.helper")
+    (home / "deep.py").write_text("def k(): return 333")
+    with pytest.raises(InputError, match="edited since it was imported"):
+        described(source, tmp_path)
+
+
+def test_a_filled_cache_is_no_change():
+    class Model:
+        @functools.cached_property
+        def weights(self):
+            return 3
+
+    before = describe({"model": (model := Model())})
+    assert model.weights == 3 and describe({"model": model}) == before
 
 
 def test_captured_values_count():

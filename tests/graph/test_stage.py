@@ -8,15 +8,19 @@ from scipy import ndimage
 
 import volproc as vp
 from tests.runs import IMAGE, QUIET, ROOT
+from volproc.engine.inspection import status
 
 
 class Extremes(vp.Stage):
     def __init__(self, folder, size=3, **options):
         self.size, source = size, vp.open(IMAGE, voxel_size=(25, 9.8, 9.8), unit="nm")
         outputs = [source.like(folder / "low.zarr"), source.like(folder / "high.zarr", dtype="f4")]
+        self.high = outputs[1]
         super().__init__(inputs=[source], outputs=outputs, block=16, halo=2, **options)
 
     def setup(self):
+        self.loaded = np.ones(3)
+
         def both(block):
             data = block.read(self.inputs[0])
             block.write(self.outputs[0], block.trim(ndimage.minimum_filter(data, self.size)))
@@ -35,7 +39,9 @@ def test_a_stage_writes_several_outputs_that_feed_later_operations(tmp_path):
 
 def test_attributes_and_files_are_in_the_recipe(tmp_path):
     (weights := tmp_path / "weights").write_text("1")
-    vp.run(Extremes(tmp_path, files=[weights]), **QUIET)
+    vp.run(stage := Extremes(tmp_path, files=[weights]), **QUIET)
+    assert not vp.run(stage, **QUIET).computed + vp.run(Extremes(tmp_path, files=[weights]), **QUIET).computed
+    assert status(stage.high.path).stages[0].done == 8
     with pytest.raises(vp.StaleOutput, match="size: 3 -> 5"):
         vp.run(Extremes(tmp_path, 5, files=[weights]), **QUIET)
     weights.write_text("2")

@@ -56,7 +56,7 @@ class _Commands(click.Group):
                 raise
             _stop(str(error), FAILED if isinstance(error, RunFailed) else REFUSED)
         except KeyboardInterrupt:
-            _stop("interrupted; the same command continues from here", INTERRUPTED)
+            _stop("interrupted; `volproc resume OUT` continues from here", INTERRUPTED)
 
 
 def _stop(message: str, status: int) -> None:

@@ -65,13 +65,15 @@ class Station:
 @contextmanager
 def set_up(stage: Stage) -> Iterator[BlockFunction]:
     """A stage's block function, between its set-up and its clean-up."""
-    steps = stage.setup()
+    before, steps = dict(vars(stage)), stage.setup()
     if not isinstance(steps, Iterator) or not callable(function := next(steps, None)):
         raise TypeError(f"setup of stage {stage.name} must yield its block function")
     try:
         yield function
     finally:
         next(steps, None)
+        vars(stage).clear()  # what the set-up kept there is no part of the recipe
+        vars(stage).update(before)
 
 
 class Attempt:
@@ -88,6 +90,11 @@ class Attempt:
     def lost(self) -> int:
         """The earlier attempts whose worker died."""
         return self._row.attempts - self._row.errors - 1
+
+    @property
+    def pause(self) -> float:
+        """Seconds before the next attempt, in which a passing fault may pass."""
+        return min(0.05 * 2**self._row.errors, 60)
 
     def read_ahead(self) -> None:
         with suppress(Exception):  # the block function will meet the same error, and answer for it

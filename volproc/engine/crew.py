@@ -46,7 +46,7 @@ class Crew:
         self._launcher, self._command, self._env = launcher, command, env
         self._logs = (logs / f"{name}-{number}.log" for number in itertools.count())
         self._jobs: dict[int, _Job] = {}
-        self._size, self._due = 0, 0.0
+        self._size, self._most, self._due = 0, 0, 0.0
         self._started = False
         self._refused: float | None = None  # since when
         self._seen = Activity(None, None)
@@ -56,6 +56,7 @@ class Crew:
     def need(self, blocks: int) -> None:
         """Have a worker for each of `blocks`, as far as the pool goes."""
         size = min(self._launcher.n, blocks)
+        self._most = max(self._most, size)
         self._size, self._due = size, 0.0 if size > self._size else self._due
 
     def tend(self, activity: Callable[[], Activity]) -> None:
@@ -115,16 +116,16 @@ class Crew:
             del self._jobs[slot]
 
     def _judge(self, job: _Job, ending: Ended, now: Activity) -> None:
-        if ending.status == 0 and not self._size:
-            return
         if ending.status == DISK_FULL_STATUS:
             raise DiskFull(f"under {job.log.parents[1]}")
+        if not self._size:  # the pool has no work
+            return
         self._crashes = (self._crashes if now.begun == self._seen.begun else 0) + (not ending.killed)
         self._deaths = (self._deaths if now.ended == self._seen.ended else 0) + 1
         self._seen = now
-        if self._crashes >= self._size + 3:
+        if self._crashes >= self._most + 3:
             raise WorkersFailed(f"workers end before they begin a block ({ending.cause}).{_tail(job.log)}")
-        if self._deaths >= 4 * self._size + 16:
+        if self._deaths >= 4 * self._most + 16:
             raise WorkersFailed(
                 f"{self._deaths} workers ended with no block finished ({ending.cause}). If they ran "
                 f"out of memory or of time, {OUT_OF_MEMORY}.{_tail(job.log)}"

@@ -71,8 +71,10 @@ def decide(operation: Operation, policy: Policy) -> Decision:
         require_within_limits(stage, destination.path)
     if operation.settled():
         fresh = with_recipe(fresh, operation, stages)
-    else:  # the user's code among its options is noted all the same, for the workers' check
-        describe({stage.name: stage.recipe() for stage in stages})
+    # While the geometry is open, the user's code is described all the same, for the saved plan.
+    operation.drawn = fresh.recipe or {
+        stage.name: describe(stage.recipe(), operation, operation.pinned.get(stage.name)) for stage in stages
+    }
     decision = Decision(operation, stages, stored, fresh)
     if stored is None and destination.occupied():
         if not policy.overwrite:
@@ -118,7 +120,9 @@ def _compare(new: Decision, stored: Record, policy: Policy) -> Decision:
     if stored.operation != new.record.operation:
         changes = [f"operation: {stored.operation} -> {new.record.operation}"]
     elif stored.recipe is None:
-        return replace(new, record=replace(new.record, id=stored.id, revision=stored.revision))
+        return replace(
+            new, record=replace(new.record, id=stored.id, revision=stored.revision, edition=stored.edition)
+        )
     elif recipe is None:
         changes = ["its extent depends on a layout that is being made anew"]
     else:
@@ -128,6 +132,9 @@ def _compare(new: Decision, stored: Record, policy: Policy) -> Decision:
     new = replace(new, changes=changes)
     state = new.folder.read("state")
     intact = state is not None and state["id"] == stored.id
+    summary = new.folder.read("summary")
+    if restored := intact and summary and summary["id"] == stored.id and summary["edition"] > stored.edition:
+        intact = False  # the ledger has blocks that this copy of the output lacks
     if changes and policy.on_change == "keep":
         if recipe is None or _fixed(stored.recipe or {}) != _fixed(recipe):
             raise _stale(path, changes, "Blocks cannot be kept across this change: use overwrite=True")
@@ -146,20 +153,28 @@ def _compare(new: Decision, stored: Record, policy: Policy) -> Decision:
                 '"keep" to accept the old blocks, or overwrite=True',
             )
     if not intact and stored.tokens:
-        new.notes.append(f"the work folder {new.folder.path} is gone or cleaned, so {path} starts over")
+        why = "is newer than the output" if restored else "is gone or cleaned"
+        new.notes.append(f"the work folder {new.folder.path} {why}, so {path} starts over")
     return _redone(new, stored, intact)
 
 
 def _redone(new: Decision, stored: Record, intact: bool) -> Decision:
     """Keep the stages before the first one that changed."""
     old, recipe, stages = stored.recipe or {}, new.record.recipe or {}, new.stages
-    same = [intact and s.name in stored.tokens and old.get(s.name) == recipe.get(s.name) for s in stages]
-    if all(same) and old == recipe:
+    same = [
+        intact and s.name in stored.tokens and not differences(old.get(s.name), recipe.get(s.name))
+        for s in stages
+    ]
+    if all(same) and not differences(old, recipe):
         return replace(new, record=replace(stored, workdir=new.record.workdir))
     # A restart takes down what was published, so every stage that writes the output runs again.
     kept = next((i for i, stage in enumerate(stages) if stage.outputs or not same[i]), len(stages))
     tokens = new.record.tokens | {stage.name: stored.tokens[stage.name] for stage in stages[:kept]}
-    record = replace(new.record, id=stored.id, tokens=tokens, kept=stored.kept) if kept else new.record
+    record = (
+        replace(new.record, id=stored.id, tokens=tokens, kept=stored.kept, edition=stored.edition)
+        if kept
+        else new.record
+    )
     other = stored.operation != record.operation or old.get("output") != new.operation.destination.layout
     return replace(new, record=record, removes=other)
 

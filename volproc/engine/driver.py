@@ -27,7 +27,7 @@ def drive(targets: Mapping[Operation, Target], executor: Executor, progress: Sil
         before = {task: task.done for task in phase}
         for task in phase:
             task.began = task.began or time.monotonic()
-        watch = _Watch(phase, progress)
+        watch = _Watch(phase, progress, retries)
         watch.count()
         tried_all = executor.run(phase, watch)
         watch.count()
@@ -36,7 +36,7 @@ def drive(targets: Mapping[Operation, Target], executor: Executor, progress: Sil
             if task.finished or task.given_up:
                 continue
             held_up = tried_all and any(other.given_up for other in links)
-            if held_up or (task.done + task.failing == task.total and _failed_for_good(task, retries)):
+            if held_up or task.done + _failed(task, retries) == task.total:
                 task.given_up = "unfinished"
             elif not interrupted:
                 # daisy may have been told of blocks that the ledger does not hold, or may have died.
@@ -48,8 +48,8 @@ def drive(targets: Mapping[Operation, Target], executor: Executor, progress: Sil
 class _Watch:
     """Counts blocks in the ledger, and says when a stage has failed too often to go on."""
 
-    def __init__(self, phase: Phase, progress: Silent) -> None:
-        self._phase, self._progress, self._due = phase, progress, 0.0
+    def __init__(self, phase: Phase, progress: Silent, retries: int) -> None:
+        self._phase, self._progress, self._retries, self._due = phase, progress, retries, 0.0
         self._checked: dict[Task, int] = {}
 
     def __call__(self) -> bool:
@@ -60,7 +60,8 @@ class _Watch:
         self._due = start + max(0.02, 30 * (time.monotonic() - start))
         for task in self._phase:
             limit = _MANY_FAILURES if task.done > task.resumed else _EARLY_FAILURES
-            if task.failing >= limit + task.failed_before and task.done + task.failing < task.total:
+            limit += task.failed_before
+            if limit <= task.failing < task.total - task.done and _failed(task, self._retries) >= limit:
                 task.given_up = f"stopped early, since {task.failing:,} blocks failed"
         return any(task.given_up for task in self._phase)
 
@@ -77,5 +78,6 @@ class _Watch:
         self._progress.update(self._phase)
 
 
-def _failed_for_good(task: Task, retries: int) -> bool:
-    return all(row.errors > retries for row in task.target.ledger.rows(task.key, FAILED))
+def _failed(task: Task, retries: int) -> int:
+    """The blocks that have no attempt left."""
+    return sum(row.errors > retries for row in task.target.ledger.rows(task.key, FAILED))

@@ -89,32 +89,35 @@ class Lanes:
 
     def _one_block(self, client: Any) -> bool:
         """Returns whether daisy gave a block. If so, the right to ask has been passed on."""
-        from daisy import v2 as daisy
-
         given = False
-        with contextlib.suppress(OSError):  # the phase has ended
-            if not self.closed.is_set():
-                with client.acquire_block() as block:
-                    given = block is not None
-                    if given and self._handle(block):
-                        block.status = daisy.BlockStatus.FAILED  # which puts it back in the queue
+        if not self.closed.is_set():
+            with contextlib.suppress(OSError), client.acquire_block() as block:  # the phase may have ended
+                if given := block is not None:
+                    self._handle(block)
         self._reached = time.monotonic()
         return given
 
-    def _handle(self, block: Any) -> bool:
-        """Returns whether the block should be tried again."""
+    def _handle(self, block: Any) -> None:
+        """Try a block until it is done or has failed for good. To daisy, both are a success."""
         try:
-            offer = Offer(self, Attempt(self.station, _index(self.station.stage.grid, block.write_roi.begin)))
-            if self._ahead:
-                offer.attempt.read_ahead()
-            self._offer(offer)
-            offer.taken.wait()
-            self._asking.release()
-            if offer.then is not None:
-                offer.then()
+            index = _index(self.station.stage.grid, block.write_roi.begin)
+            attempt = self._try(index, first=True)
+            while attempt.again and not self.closed.wait(attempt.pause):
+                attempt = self._try(index, first=False)
         except BaseException as error:
             self._fatal(error)
-        return offer.attempt.again
+
+    def _try(self, index: int, *, first: bool) -> Attempt:
+        offer = Offer(self, Attempt(self.station, index))
+        if self._ahead:
+            offer.attempt.read_ahead()
+        self._offer(offer)
+        offer.taken.wait()
+        if first:
+            self._asking.release()
+        if offer.then is not None:
+            offer.then()
+        return offer.attempt
 
 
 def _index(grid: Grid, begin: Any) -> int:

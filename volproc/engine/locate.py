@@ -35,10 +35,11 @@ def locate(out: str | os.PathLike[str], workdir: str | None = None) -> list[Plac
         records = {"": destination.read_record()}
     for inner, record in records.items():
         if isinstance(record, Record):
-            destination.workdir = workdir or record.workdir
-            places.append(
-                Place(output.path, record, WorkFolder(destination.work_folder() / inner), bool(inner))
-            )
+            owner = destination
+            if lead := record.lead:
+                owner = VolumeDestination(Output(lead if "://" in lead else os.path.join(output.path, lead)))
+            owner.workdir = workdir or record.workdir
+            places.append(Place(output.path, record, WorkFolder(owner.work_folder() / inner), bool(inner)))
     if not places:
         why = (
             "was not made by volproc" if destination.occupied() else "does not exist, and no run has begun it"

@@ -61,7 +61,8 @@ def _links(
 
 
 def _complete(result: Result, targets: Mapping[Operation, Target]) -> bool:
-    return result.operation not in targets or targets[result.operation].record.complete
+    target = result.operation and targets.get(result.operation)
+    return target is None or target.record.complete
 
 
 def _producer(result: Result, task: Task, targets: Mapping[Operation, Target]) -> Task | None:

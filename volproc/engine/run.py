@@ -29,10 +29,11 @@ from volproc.engine.target import Target
 from volproc.errors import InputError, RunFailed
 from volproc.graph import checks
 from volproc.graph.operation import Operation
-from volproc.graph.recipe import watching
 from volproc.graph.record import new_token
+from volproc.graph.usercode import watching
 from volproc.ledger import LedgerUnavailable
 
+_ONWARD = "`volproc resume OUT`, or the same command without overwrite, continues from here"
 log = logging.getLogger("volproc")
 
 
@@ -109,7 +110,7 @@ def run(
                     executor = working.enter_context(dispatcher)
                 reason = _driven(targets, executor, shown, setting.retries)
         except LedgerUnavailable as error:
-            raise RunFailed(f"{error}. The same command continues from here", Report(False)) from None
+            raise RunFailed(f"{error}; {_ONWARD}", Report(False)) from None
         report = _report(operations, targets, time.monotonic() - began)
         if not report.complete:
             raise RunFailed(_explanation(report, targets, reason), report)
@@ -200,7 +201,7 @@ def _explanation(report: Report, targets: dict[Operation, Target], reason: str |
         if stage.failures and not details and not reason:
             first = stage.failures[0]
             details = first.error.partition("\n")[2].rstrip() + (f"\nLog: {first.log}" if first.log else "")
-    ending = "Finished blocks are kept: the same command continues from here."
+    ending = f"Finished blocks are kept, and {_ONWARD}."
     return "\n".join(filter(None, [*lines, details.strip(), ending]))
 
 

@@ -6,6 +6,7 @@ decide which blocks stay valid.
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import hashlib
@@ -32,7 +33,8 @@ from volproc.engine.locate import locate
 from volproc.errors import InputError
 from volproc.graph import syntax
 from volproc.graph.operation import Operation
-from volproc.graph.recipe import Used, describe, differences, file_syntax, is_users
+from volproc.graph.recipe import describe_import, differences
+from volproc.graph.usercode import Used, is_users
 from volproc.storage.files import replacing, write_bytes
 from volproc.version import VERSION
 
@@ -132,8 +134,9 @@ def load(folder: WorkFolder) -> Operations:
 
 
 def load_for_user(folder: WorkFolder) -> Operations:
+    """The plan, for a run or an audit of its own."""
     try:
-        return load(folder)
+        plan = load(folder)
     except InputError:
         raise
     except Exception as error:
@@ -141,6 +144,11 @@ def load_for_user(folder: WorkFolder) -> Operations:
             f"the plan in {folder.path} does not load ({type(error).__name__}: {error}); "
             "run the script again, which keeps its finished blocks"
         ) from error
+    with contextlib.suppress(InputError):  # if the user's modules have changed, the recipes will show how
+        require_same_code(folder)
+        for operation in plan.all:
+            operation.pinned = operation.drawn
+    return plan
 
 
 def load_operation(out: str | os.PathLike[str], workdir: str | None = None) -> Operation:
@@ -159,10 +167,10 @@ def require_same_code(folder: WorkFolder) -> None:
         if changes := differences(names, _described(module, names), module):
             raise InputError(
                 f"this worker's code differs from the driver's: {changes[0]}. "
-                "Workers import your modules afresh, so start the run again once they are as you want them"
+                "Workers import your modules afresh; if the difference is harmless, give version="
             )
     for file, digest in about["files"].items():
-        if not os.path.exists(file) or file_syntax(Path(file)) != digest:
+        if not os.path.exists(file) or syntax.tree_digest(ast.parse(Path(file).read_bytes())) != digest:
             raise InputError(f"this worker's code differs from the driver's: {file} has changed")
 
 
@@ -183,7 +191,7 @@ def fingerprint() -> str:
 
 def _described(module: str, names: Any) -> dict[str, Any]:
     found = vars(importlib.import_module(module))
-    return {name: describe({name: found.get(name)}, captured=True)[name] for name in sorted(names)}
+    return {name: describe_import(found.get(name)) for name in sorted(names)}
 
 
 def _library(entry: str) -> bool:
@@ -219,6 +227,12 @@ class _Pickler(cloudpickle.Pickler):
                 if is_users(name) and not _importable(name):
                     cloudpickle.register_pickle_by_value(module)
                     self.registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        # cloudpickle would look for a script's cached function by name, and trip over a property's lock.
+        if isinstance(value, functools._lru_cache_wrapper) and is_users(value.__module__):
+            if not _importable(value.__module__):
+                return _cached, (value.__wrapped__, value.cache_parameters())
+        elif isinstance(value, functools.cached_property):
+            return type(value), (value.func,), {"attrname": value.attrname}
         return super().reducer_override(value)
 
     def persistent_id(self, value: Any) -> str | None:
@@ -227,11 +241,15 @@ class _Pickler(cloudpickle.Pickler):
         if id(value) not in self._names:
             digest = hashlib.sha256(f"{value.dtype} {value.shape}".encode())
             for part in value if value.ndim > 1 and len(value) < 10_000 else [value]:
-                digest.update(np.ascontiguousarray(part).view(np.uint8))
+                digest.update(np.ascontiguousarray(part).view(np.uint8).data)
             self._names[id(value)] = f"{digest.hexdigest()[:24]}.npy", value
         name = self._names[id(value)][0]
         self.arrays[name] = value
         return name
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _FEW_THREADS = {"OPENBLAS_NUM_THREADS": "1", "TOKIO_WORKER_THREADS": "2"}
 _PIPE = 99  # the descriptor on which the process answers
-_RETRIES = 2**30  # the ledger counts attempts; two blocks that fail for good could hang daisy
+_RETRIES = 2**30  # the ledger counts lost workers; two blocks that fail for good could hang daisy
 
 
 def task_message(task: Task, name: str, links: list[str], timeout: float | None) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class _Observer:
 def _pipeline(described: list[dict[str, Any]]) -> Any:
     from daisy import v2 as daisy
 
-    tasks = {}
+    tasks: dict[str, Any] = {}
     for each in described:
         origin, halo = (0,) * len(each["shape"]), daisy.Coordinate(each["halo"])
         write = daisy.Roi(origin, each["block"])

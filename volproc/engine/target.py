@@ -14,6 +14,7 @@ from volproc.engine.decision import Decision, stage_key, with_recipe
 from volproc.engine.folder import WorkFolder
 from volproc.engine.order import require_within_limits
 from volproc.engine.status import Entry
+from volproc.errors import StaleOutput
 from volproc.graph.record import Record
 from volproc.graph.stage import Binding, Stage
 from volproc.ledger import DONE, FAILED, Ledger
@@ -119,8 +120,7 @@ class Target:
         """Put the decision into effect. Each step leaves what the next run can continue from."""
         if self.decision.removes:
             self.operation.destination.remove()
-        if self.decision.removes or self.record != self.decision.stored:
-            self._store(self.record)
+        self._store(self.record)
         self._make_tasks()
 
     def settle(self) -> None:
@@ -133,13 +133,20 @@ class Target:
             self._make_tasks()
 
     def finish(self) -> None:
+        if changed := [result for result in self.operation.inputs.values() if result.changed()]:
+            raise StaleOutput(
+                f"{changed[0]} changed while {self.path} was being made from it, so its blocks may be mixed; "
+                'run again with on_change="redo" (--on-change redo)'
+            )
         findings = self.operation.finish(self.stages)
         self.summarise()
         self._store(replace(self.record, complete=True, findings=findings))
+        self.summarise()
 
     def summarise(self) -> None:
         """Leave what `volproc status` needs to know about the stages."""
-        self.folder.write("summary", id=self.record.id, stages=[asdict(task.entry()) for task in self.tasks])
+        stages = [asdict(task.entry()) for task in self.tasks]
+        self.folder.write("summary", id=self.record.id, edition=self.record.edition, stages=stages)
 
     def close(self) -> None:
         for stage in self.stages:
@@ -147,6 +154,7 @@ class Target:
         self.ledger.close()
 
     def _store(self, record: Record) -> None:
+        record = replace(record, edition=record.edition + 1)
         self.operation.destination.write_record(record)
         self.operation.record = record
 

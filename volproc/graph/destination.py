@@ -41,13 +41,15 @@ class Destination(ABC):
 
     def work_folder(self) -> Path:
         inner = self.path.removeprefix(self.container).strip("/")
+        # However a link leads to the output, there is one lock.
+        container = self.container if "://" in self.container else os.path.realpath(self.container)
         if self.workdir is not None:
             # Outputs of the same name in different places may share a workdir.
-            place = hashlib.sha256(self.container.encode()).hexdigest()[:8]
-            return Path(self.workdir, f"{Path(self.container).name}-{place}.volproc", inner)
+            place = hashlib.sha256(os.fsencode(container)).hexdigest()[:8]
+            return Path(self.workdir, f"{Path(container).name}-{place}.volproc", inner)
         if "://" in self.container:
             raise InputError(f"{self.path} is remote, so give workdir=: a folder that all workers can reach")
-        return Path(f"{self.container}.volproc", inner)
+        return Path(f"{container}.volproc", inner)
 
     @abstractmethod
     def read_record(self) -> Record | None: ...
@@ -168,7 +170,8 @@ class JointDestination(Destination):
 
     def write_record(self, record: Record) -> None:
         for part in self._parts:
-            part.write_record(record)
+            lead = self.path if "://" in self.path + part.path else os.path.relpath(self.path, part.path)
+            part.write_record(replace(record, lead=None if part is self._parts[0] else lead))
 
     def occupied(self) -> bool:
         return any(part.occupied() for part in self._parts)

@@ -38,6 +38,8 @@ class Operation(ABC):
         self.destination = destination
         self.inputs = {name: result for name, result in inputs.items() if result is not None}
         self.record: Record | None = None  # set by the run
+        self.drawn: Recipe = {}  # as the last run described the stages, which its plan keeps
+        self.pinned: Recipe = {}  # for a plan that is loaded: those descriptions, while they hold
         destination.check(self.input_paths())
 
     @abstractmethod
@@ -77,7 +79,9 @@ class Operation(ABC):
         return [result.path for result in self.inputs.values() if result.path is not None]
 
     def recipe(self, stages: Sequence[Stage]) -> Recipe:
-        recipe = {stage.name: describe(stage.full_recipe()) for stage in stages}
+        recipe = {
+            stage.name: describe(stage.full_recipe(), self, self.pinned.get(stage.name)) for stage in stages
+        }
         return {"output": self.destination.layout, **recipe}
 
     def made(self) -> dict[str, Any]:

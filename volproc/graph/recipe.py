@@ -2,79 +2,63 @@
 
 from __future__ import annotations
 
-import ast
-import dis
-import importlib.util
+import functools
+import inspect
 import json
 import math
 import os
 import re
-import sys
-import sysconfig
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+import weakref
+from collections.abc import Mapping
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from volproc.graph import usercode
 from volproc.graph.result import Result
-from volproc.graph.syntax import code_digest, digest, nested, tree_digest
+from volproc.graph.syntax import code_digest, digest
+from volproc.graph.usercode import installed, is_users, is_users_module
 
 _READABLE = 2000  # characters; a longer part of a recipe is replaced by its digest
 _PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^\s]*@")
-_OURS = ("volproc", *sys.stdlib_module_names)
 
 
-@dataclass
-class Used:
-    """The user's code that recipes have looked into, so that workers can check that they have the same."""
+def describe(
+    values: Mapping[str, Any], owner: object = None, pinned: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """JSON that is the same in every process for equal values, and differs for others.
 
-    names: dict[str, set[str]] = field(default_factory=dict)  # by module
-    files: dict[str, str] = field(default_factory=dict)  # digests of what functions import when they run
-
-
-_USED: ContextVar[Used | None] = ContextVar("used", default=None)
-
-
-@contextmanager
-def watching() -> Iterator[Used]:
-    token = _USED.set(used := Used())
-    try:
-        yield used
-    finally:
-        _USED.reset(token)
+    `owner` is the operation that they belong to. A value that holds code takes its description from
+    `pinned`, if it has one there: a pickle changes the look of code, though not what it does.
+    """
+    described = {}
+    for key, value in values.items():
+        describer = _Describer(owner)
+        found = describer.describe(value)
+        described[key] = pinned.get(key, found) if pinned and describer.met_code else found
+    return described
 
 
-def _note(module: str | None, *names: str) -> None:
-    if module is not None and (used := _USED.get()) is not None:
-        used.names.setdefault(module, set()).update(names)
-
-
-def describe(values: Mapping[str, Any], *, captured: bool = False) -> dict[str, Any]:
-    """JSON that is the same in every process for equal values, and differs for others."""
-    describer = _Describer(captured)
-    return {key: describer.describe(value) for key, value in values.items()}
+def describe_import(value: Any) -> Any:
+    """Something of the user's that each worker imports, without the globals that its code fills in."""
+    return _Describer(None, captured=True, lazy=False).describe(value)
 
 
 def differences(old: Any, new: Any, where: str = "") -> list[str]:
     """One line for each place where two recipes differ."""
     if isinstance(old, dict) and isinstance(new, dict):
-        if (
-            "id" in old
-            and "id" in new
-            and (old["id"], old.get("revision")) != (new["id"], new.get("revision"))
-        ):
+        made = [(each.get("id"), each.get("revision")) for each in (old, new) if "revision" in each]
+        if len(made) == 2 and made[0] != made[1]:
             return [f"{where}: it is not the one used before, or has been made anew"]
         return [
             line
             for key in {**old, **new}
             for line in differences(old.get(key), new.get(key), f"{where}.{key}".lstrip("."))
         ]
-    return [] if old == new else [f"{where}: {_brief(old)} -> {_brief(new)}"]
+    # 2 is not 2.0, for arithmetic on integer voxels.
+    same = json.dumps(old, sort_keys=True) == json.dumps(new, sort_keys=True)
+    return [] if same else [f"{where}: {_brief(old)} -> {_brief(new)}"]
 
 
 def _brief(value: Any) -> str:
@@ -82,37 +66,21 @@ def _brief(value: Any) -> str:
     return text if len(text) <= 70 else f"{text[:67]}..."
 
 
-def _installed(file: str) -> bool:
-    """Whether a file is a library's, and not the user's own."""
-    libraries = (sysconfig.get_path("stdlib"), "<frozen", str(Path(__file__).parents[1]) + os.sep)
-    return file.startswith(libraries) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
-
-
-def is_users(module_name: str | None) -> bool:
-    """Whether a module is the user's. Notebooks and scripts may have no file."""
-    module = sys.modules.get(module_name or "")
-    file = getattr(module, "__file__", None)
-    if module is None or module_name == "__main__":
-        return True
-    return file is not None and not _installed(file)
-
-
 def _name(thing: Any) -> str:
     """The package and name. Libraries move things between their private modules."""
     return f"{(getattr(thing, '__module__', None) or '').partition('.')[0]}.{thing.__name__}".lstrip(".")
 
 
-def _outermost(thing: Any) -> str:
-    return thing.__qualname__.partition(".")[0]
-
-
 class _Describer:
-    def __init__(self, captured: bool = False) -> None:
+    def __init__(self, owner: object, *, captured: bool = False, lazy: bool = True) -> None:
         self._seen: dict[tuple[int, bool], tuple[Any, Any]] = {}  # holds the values, so ids stay unique
-        self._captured = captured
+        self._owner, self._captured, self._lazy = owner, captured, lazy
+        self.met_code = False
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, np.generic):
+            if self._captured:  # its type decides that of the voxels which it meets
+                return f"{value.dtype} {value}"
             value = value.item()
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
@@ -133,9 +101,13 @@ class _Describer:
 
     def _compound(self, value: Any) -> Any:
         if isinstance(value, Result):
-            return _Describer().describe(value.identity())
+            if self._owner is not None and value.operation is self._owner:
+                return f"its output {os.path.basename(str(value.path))}"
+            return _Describer(None).describe(value.identity())
         if isinstance(value, dict):
-            return {self._key(key): self.describe(item) for key, item in value.items()}
+            described = self._each(value)
+            ordered = self._captured and len(value) > 1  # code may go through it
+            return described | ({"(order)": digest(json.dumps(list(described)))} if ordered else {})
         if isinstance(value, list | tuple):
             return [self.describe(item) for item in value]
         if isinstance(value, set | frozenset):
@@ -148,8 +120,12 @@ class _Describer:
             if value.dtype.hasobject:
                 return self.describe(value.tolist())
             return f"{value.dtype} {value.shape} {digest(np.ascontiguousarray(value).ravel().view(np.uint8))}"
+        return self._code(value)
+
+    def _code(self, value: Any) -> Any:
+        self.met_code = True
         if isinstance(value, ModuleType):
-            return f"module {value.__name__}"
+            return self._module(value)
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, MethodType):
@@ -158,17 +134,25 @@ class _Describer:
             return self._class(value)
         if isinstance(value, property):
             return self.describe(value.fget)
-        if callable(value) and hasattr(value, "__wrapped__"):  # cached, compiled and static functions
-            return self.describe(value.__wrapped__)
+        if isinstance(value, functools.cached_property):
+            return self.describe(value.func)
+        if isinstance(value, weakref.WeakKeyDictionary):
+            return "a cache"
+        has_state = isinstance(value, functools.partial | np.vectorize) or is_users(type(value).__module__)
+        if callable(value) and hasattr(value, "__wrapped__") and not has_state:
+            return self.describe(value.__wrapped__)  # a cached, compiled or static function
         return self._object(value)
 
     def _key(self, key: Any) -> str:
         return key if isinstance(key, str) else json.dumps(self.describe(key))
 
-    def _hidden(self, values: Any) -> Any:
+    def _each(self, values: Mapping[Any, Any]) -> dict[str, Any]:
+        return {self._key(key): self.describe(item) for key, item in values.items()}
+
+    def _hidden(self, values: Mapping[str, Any]) -> Any:
         before, self._captured = self._captured, True
         try:
-            return self.describe(values)
+            return self._each(values)
         finally:
             self._captured = before
 
@@ -180,26 +164,40 @@ class _Describer:
                 uses[name] = cell.cell_contents
             except ValueError:  # not yet assigned
                 continue
-        if _installed(code.co_filename):
+        if installed(code.co_filename):
             name = _name(function)
             if not is_users(function.__module__) and "<" not in function.__qualname__:
                 inner = getattr(getattr(function, "__wrapped__", function), "__code__", code)
-                return name if name.partition(".")[0] in _OURS else {"name": name, "code": code_digest(inner)}
+                ours = name.partition(".")[0] in usercode.OURS
+                return name if ours else {"name": name, "code": code_digest(inner)}
             return {"made by": code.co_qualname, "uses": self._hidden(uses)}  # a library's wrapper or closure
-        _note(function.__module__, *([] if "<" in function.__qualname__ else [_outermost(function)]))
-        uses |= _globals(function)
+        usercode.note(function.__module__, function.__qualname__)
+        filled = () if self._lazy else usercode.operands(code, "STORE_GLOBAL")
+        uses |= {name: value for name, value in usercode.globals_of(function).items() if name not in filled}
         for name, value in list(uses.items()):
-            uses |= _attributes(name, value, code)
+            uses |= usercode.attributes(name, value, code)
+        # Of a module that the code names, only what it takes counts.
+        uses = {
+            name: value.__name__ if isinstance(value, ModuleType) else value for name, value in uses.items()
+        }
         positional = code.co_varnames[: code.co_argcount]
         uses |= zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
         uses |= function.__kwdefaults__ or {}
-        described = {"code": code_digest(code), **dict(_imports(code))}
+        described = {"code": code_digest(code), **usercode.imports(function)}
         return described | ({"uses": self._hidden(uses)} if uses else {})
+
+    def _module(self, module: ModuleType) -> Any:
+        if not is_users_module(module):
+            return f"module {module.__name__}"
+        public = {k: v for k, v in vars(module).items() if k[0] not in "_@" and not isinstance(v, ModuleType)}
+        for name in public:
+            usercode.note(module.__name__, name)
+        return self._hidden(public)
 
     def _class(self, kind: type) -> Any:
         if not is_users(kind.__module__):
             return _name(kind)
-        _note(kind.__module__, *([] if "<" in kind.__qualname__ else [_outermost(kind)]))
+        usercode.note(kind.__module__, kind.__qualname__)
         members = {name: member for name, member in vars(kind).items() if _is_written(name, member)}
         return {"bases": self.describe(kind.__bases__), "members": self._hidden(members)}
 
@@ -207,6 +205,8 @@ class _Describer:
         if type(value).__module__.partition(".")[0] == "torch" and hasattr(value, "detach"):
             tensor = value.detach().cpu()  # its pickle holds a memory address
             return self.describe((tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy())
+        if type(value).__module__.startswith("torch.jit") and hasattr(value, "state_dict"):
+            return self._each({"code": digest(getattr(value, "code", "")), **value.state_dict()})
         try:
             parts = value.__reduce_ex__(4)
         except Exception:  # locks, open files and the like; some may still hold plain attributes
@@ -217,10 +217,18 @@ class _Describer:
         made = {
             "maker": maker if isinstance(maker, FunctionType) and maker.__module__ != "copyreg" else None,
             "from": [part for part in arguments if part is not type(value)] or None,
-            "state": state or None,
             "items": [*(items or ()), *(pairs or ())] or None,
         }
         found = {name: self.describe(part) for name, part in made.items() if part is not None}
+        if isinstance(state, dict):
+            cached = (
+                n for n in state if isinstance(getattr(type(value), str(n), 0), functools.cached_property)
+            )
+            found["state"] = self._each(
+                {name: state[name] for name in sorted(state.keys() - cached, key=str)}
+            )
+        else:
+            found["state"] = {} if state is None else self.describe(state)
         return {"type": self.describe(type(value)), **found}
 
 
@@ -228,58 +236,5 @@ def _is_written(name: str, member: Any) -> bool:
     """Whether a class's member is the author's, and not added by Python or a dataclass."""
     if not name.startswith("__"):
         return name != "_abc_impl" and type(member).__name__ not in ("member_descriptor", "_tuplegetter")
-    code = getattr(member, "__code__", None)
-    return code is not None and not _installed(code.co_filename) and "__create_fn__" not in code.co_qualname
-
-
-def _instructions(code: CodeType, *names: str) -> Iterator[str]:
-    return (
-        step.argval for part in nested(code) for step in dis.get_instructions(part) if step.opname in names
-    )
-
-
-def _globals(function: FunctionType) -> dict[str, Any]:
-    names = _instructions(function.__code__, "LOAD_GLOBAL", "LOAD_NAME")
-    # Names that start with @ are pytest's, in rewritten assertions.
-    return {n: function.__globals__[n] for n in names if n in function.__globals__ and n[0] != "@"}
-
-
-def _attributes(name: str, module: Any, code: CodeType) -> dict[str, Any]:
-    """What `code` may take from one of the user's modules."""
-    if not isinstance(module, ModuleType) or name.count(".") > 4:
-        return {}
-    if getattr(module, "__file__", None) and not is_users(module.__name__):
-        return {}
-    if module.__name__.partition(".")[0] in _OURS:
-        return {}
-    found = {}
-    for attribute in set(_instructions(code, "LOAD_ATTR", "LOAD_METHOD")) & vars(module).keys():
-        _note(module.__name__, attribute)
-        path, value = f"{name}.{attribute}", vars(module)[attribute]
-        found |= {path: value} | _attributes(path, value, code)
-    return dict(sorted(found.items()))
-
-
-def _imports(code: CodeType) -> Iterator[tuple[str, str]]:
-    """Digests of the user's modules that `code` imports when it runs."""
-    for name in _instructions(code, "IMPORT_NAME"):
-        top, *inner = name.split(".")
-        try:
-            spec = importlib.util.find_spec(top)  # which, for a top-level name, imports nothing
-        except (ImportError, ValueError):
-            continue
-        if spec is None or not (spec.origin or "").endswith(".py") or _installed(str(spec.origin)):
-            continue
-        path = Path(str(spec.origin))
-        if inner:
-            place = path.parent.joinpath(*inner)
-            path = place / "__init__.py" if place.is_dir() else place.with_suffix(".py")
-        if path.is_file():
-            found = file_syntax(path)
-            if (used := _USED.get()) is not None:
-                used.files[str(path)] = found
-            yield f"import {name}", found
-
-
-def file_syntax(path: Path) -> str:
-    return tree_digest(ast.parse(path.read_bytes()))
+    code = getattr(inspect.unwrap(member), "__code__", None)
+    return code is not None and not installed(code.co_filename) and "__create_fn__" not in code.co_qualname

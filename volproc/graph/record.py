@@ -31,6 +31,8 @@ class Record:
     kept: list[str] = field(default_factory=list)  # changes accepted with on_change="keep"
     findings: list[str] = field(default_factory=list)
     workdir: str | None = None
+    edition: int = 0  # times stored; by it, the work folder knows an older copy of the output
+    lead: str | None = None  # the way to the first output of the same stage, whose work folder this shares
     volproc: str = VERSION
 
     @classmethod

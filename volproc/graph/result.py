@@ -31,5 +31,9 @@ class Result(ABC):
         if self.operation is not None:
             self.operation.require_finished()
 
+    def changed(self) -> bool:
+        """Whether what is stored is no longer what a run has taken it for."""
+        return self.operation is not None and not self.operation.finished()
+
     def __str__(self) -> str:
         return self.path or "the array"

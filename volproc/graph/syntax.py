@@ -37,6 +37,13 @@ def code_digest(code: CodeType) -> str:
     return KNOWN[compiled]
 
 
+def outdated(code: CodeType) -> bool:
+    """Whether a function's file no longer holds the code that runs."""
+    linecache.checkcache(code.co_filename)
+    parsed = _parse("".join(linecache.getlines(code.co_filename)))
+    return parsed is None or _bytecode_digest(code) not in map(_bytecode_digest, parsed[1])
+
+
 def tree_digest(tree: ast.AST) -> str:
     tree = copy.deepcopy(tree)
     for node in ast.walk(tree):
@@ -90,7 +97,7 @@ def _definition(code: CodeType, compiled: str, text: str) -> ast.AST | None:
     ]
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == twin.co_name:
-            if min(part.lineno for part in (node, *node.decorator_list)) == twin.co_firstlineno:
+            if min([node.lineno, *(part.lineno for part in node.decorator_list)]) == twin.co_firstlineno:
                 return node
         elif isinstance(node, ast.Lambda) and (node.lineno, twin.co_name) == (
             twin.co_firstlineno,

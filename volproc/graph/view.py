@@ -68,7 +68,7 @@ class View:
             return self
         seen = self._calibrated(fine)
         scale = np.divide(seen.voxel_size, fine.voxel_size)
-        translation = seen.translation + np.subtract(coarse.translation, fine.translation) * scale
+        translation = np.add(seen.translation, np.subtract(coarse.translation, fine.translation) * scale)
         voxel_size = tuple((coarse.voxel_size * scale).tolist())
         return replace(self, voxel_size=voxel_size, translation=tuple(translation.tolist()))
 

@@ -45,6 +45,7 @@ class Stored:
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
         self.path = sources[0].path
+        self._seen: dict[int, dict[str, Any]] = {}
 
     def levels(self) -> Sequence[Meta]:
         return [source.meta for source in self._sources]
@@ -53,6 +54,14 @@ class Stored:
         return self._sources[level]
 
     def identity(self, level: int) -> dict[str, Any]:
+        self._seen[level] = self._identity(level)
+        return dict(self._seen[level])
+
+    def changed(self) -> bool:
+        """Whether a level differs from when its identity was last taken."""
+        return self.path is not None and any(self._identity(n) != seen for n, seen in self._seen.items())
+
+    def _identity(self, level: int) -> dict[str, Any]:
         source = self._sources[level]
         if (stored := source.record()) is not None:
             order = getattr(source, "stored", source.meta.axes)
@@ -209,6 +218,9 @@ class Volume(Result):
         elif (stored := self.origin.open(self.level).record()) is not None:
             Record.from_json(stored, self.path).require_complete(self.path)
 
+    def changed(self) -> bool:
+        return self.origin.changed() if isinstance(self.origin, Stored) else super().changed()
+
     def _final_meta(self) -> Meta:
         if self.operation is not None and not self.operation.settled():
             raise InputError(f"the extent of {self} is not known until its layout is computed: call vp.run")
@@ -279,7 +291,8 @@ def _bounds(key: Any, shape: tuple[int, ...]) -> tuple[tuple[slice, ...], tuple[
     if len(parts) > len(shape):
         raise IndexError(f"{len(parts)} indices for a volume of {len(shape)} axes")
     parts[gap:gap] = [slice(None)] * (len(shape) - len(parts))
-    box, steps = [], []
+    box: list[slice] = []
+    steps: list[slice | int] = []
     for part, n in zip(parts, shape, strict=True):
         if not isinstance(part, slice | int | np.integer):
             raise IndexError(f"a volume takes integers and slices as indices, not {part!r}")

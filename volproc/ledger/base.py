@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.errors import VolprocError
+from volproc.errors import InputError
 from volproc.ledger.records import BlockRecord, decode
 
 FORMAT = 1
 OPEN, DONE, FAILED = 0, 1, 2  # how a block's last attempt ended; an open one has not
 
 
-class LedgerUnavailable(VolprocError):
+class LedgerUnavailable(InputError):
     """The ledger cannot be reached or written."""
 
 

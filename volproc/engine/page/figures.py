@@ -82,20 +82,23 @@ def slices(volume: Volume, image: Volume | None, boxes: NDArray[Any] | None) -> 
         flat = np.arange(len(shape)) == across
         roi = Roi(np.where(flat, centre, start), np.where(flat, 1, length))
         zoom = (extent / extent.max() * _SHOWN / length)[kept]
-        top, under = (
-            each and zoomed(read_region(each.source(), time, roi).reshape(-1, *length[kept])[0], zoom)
-            for each in (volume, image)
-        )
-        assert top is not None
-        if volume.is_labels:
-            picture = outlined(grey(top * 0), top, 0.6) if under is None else outlined(grey(under), top)
-        else:
+        top = _plane(volume, time, roi, length[kept], zoom)
+        if not volume.is_labels:
             picture = grey(top)
+        elif image is None:
+            picture = outlined(grey(top * 0), top, 0.6)
+        else:
+            picture = outlined(grey(_plane(image, time, roi, length[kept], zoom)), top)
         spans = [
             f"{name} {b}" + f":{e}" * (e > b + 1) for name, b, e in zip(axes, roi.begin, roi.end, strict=True)
         ]
         pictures.append(Picture(", ".join(spans), embedded(Image.fromarray(picture))))
     return pictures
+
+
+def _plane(volume: Volume, time: int, roi: Roi, shape: NDArray[Any], zoom: Any) -> NDArray[Any]:
+    """Of the first channel."""
+    return zoomed(read_region(volume.source(), time, roi).reshape(-1, *shape)[0], zoom)
 
 
 def histogram(sizes: NDArray[Any]) -> dict[str, Any]:
