@@ -52,8 +52,9 @@ def main(scratch: Path, shape=SHAPE, block=BLOCK, gpu=False):
     zarr.create_array(scratch / "raw.zarr", data=image, chunks=block)
     (scratch / "contrib.py").write_text(CONTRIB)
     (scratch / ".config" / "dask").mkdir(parents=True)  # it writes there, so it gets a home of its own
-    same = [f"{name}=={version(name).partition('+')[0]}" for name in ("cellpose", "torch", "zarr")]
-    python = peer("cellpose3d", *same, "dask[distributed]", "dask-image", "dask-jobqueue")
+    same = ("cellpose", "torch", "zarr", "connected-components-3d")  # as in threshold.py, to share its peers
+    pins = [f"{name}=={version(name).partition('+')[0]}" for name in same]
+    python = peer("threshold", *pins, "dask[distributed]", "dask-image", "dask-jobqueue")
 
     flags = {"model": "cellpose", "weights": weights, "diameter": DIAMETER, "workers": workers}
     flags["block"] = ",".join(map(str, block))

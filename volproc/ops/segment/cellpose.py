@@ -144,8 +144,8 @@ class Cellpose(Model):
         _share_threads()
         warnings.filterwarnings("ignore", "Sparse invariant checks", module="cellpose")  # torch's; harmless
         # As a dict: a plain False would stay in a module-level dict, and reach other users of Cellpose.
-        options |= {"normalize": {"normalize": False}, "min_size": -1, "max_size_fraction": 1.0}
-        options["diameter"] = self.diameter
+        options["normalize"] = {"normalize": False, "norm3D": False}  # or version 3 warns on each block
+        options |= {"diameter": self.diameter, "min_size": -1, "max_size_fraction": 1.0}
         if len(setting.voxel_size) == 3:
             options.setdefault("anisotropy", setting.voxel_size[0] / setting.voxel_size[2])
         ranges = self.lowhigh or setting.statistics.percentiles
