@@ -19,6 +19,7 @@ from volproc.graph.grid import Grid
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
 # Seconds after which a worker gives up on a driver that it has never reached, and on one that it has.
 _UNREACHABLE, _OUT_OF_REACH = 30, 600
+_HUNG_UP = (OSError, RuntimeError)  # daisy raises either for a connection that has closed
 
 
 @dataclass(eq=False)
@@ -78,7 +79,7 @@ class Lanes:
         context = daisy.Context(hostname=host, port=port, task_id=self._name, worker_id=-1, logdir="")
         try:
             client = None if self.closed.is_set() else daisy.Client(context)
-        except OSError:
+        except _HUNG_UP:
             client = None
         if client is not None and client.connected:
             self._reached, Lanes._patience = time.monotonic(), _OUT_OF_REACH
@@ -91,7 +92,7 @@ class Lanes:
         """Returns whether daisy gave a block. If so, the right to ask has been passed on."""
         given = False
         if not self.closed.is_set():
-            with contextlib.suppress(OSError), client.acquire_block() as block:  # the phase may have ended
+            with contextlib.suppress(*_HUNG_UP), client.acquire_block() as block:  # the phase may have ended
                 if given := block is not None:
                     self._handle(block)
         self._reached = time.monotonic()
