@@ -186,7 +186,7 @@ def fingerprint() -> str:
     home, digest = Path(__file__).parents[1], hashlib.sha256()
     for file in sorted(home.rglob("*.py")):
         digest.update(file.read_bytes())
-    return f"{VERSION} ({os.environ.get('VOLPROC_DEV') or digest.hexdigest()[:12]})"
+    return f"{VERSION} ({digest.hexdigest()[:12]})"
 
 
 def _described(module: str, names: Any) -> dict[str, Any]:

@@ -116,17 +116,8 @@ class VolumeOperation(Operation):
         super().__init__(VolumeDestination(self.output), inputs)
 
     @abstractmethod
-    def own_levels(self) -> list[Meta]:
-        """The levels that `own_stages` write, each with the chunks that `Output.fit` gave it."""
-
-    @abstractmethod
-    def own_stages(self) -> list[Stage]: ...
-
     def levels(self) -> list[Meta]:
-        return self.own_levels()
-
-    def stages(self) -> list[Stage]:
-        return self.own_stages()
+        """The levels that the stages write, each with the chunks that `Output.fit` gave it."""
 
     def result(self) -> Volume:
         """The lazy volume. Planning once here finds what is wrong with the arguments."""

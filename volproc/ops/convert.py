@@ -54,10 +54,10 @@ class _Convert(VolumeOperation):
         voxels = min(_STAGED_VOXELS, SLAB_BYTES // _size(meta, (1,) * len(shape)))
         return default_block(meta, step=step or (_SIDES[len(shape)][0],) * len(shape), voxels=voxels), True
 
-    def own_levels(self) -> list[Meta]:
+    def levels(self) -> list[Meta]:
         return [self.output.fit(self.source.meta, self.blocks()[0])]
 
-    def own_stages(self) -> list[Stage]:
+    def stages(self) -> list[Stage]:
         block, staged = self.blocks()
         split = _Split(self.source, block) if staged else None
         return [*([split] if split else []), _Copy(self, block, split)]

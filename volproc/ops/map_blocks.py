@@ -89,11 +89,11 @@ class _MapBlocks(VolumeOperation):
     def grid(self) -> Grid:
         return grid_for(self.source, self.output, self.options.block, self.halo)
 
-    def own_levels(self) -> list[Meta]:
+    def levels(self) -> list[Meta]:
         meta = derived_meta(self.source.meta, self.options.dtype, self.options.channels, None)
         return [self.output.fit(meta, self.grid().block)]
 
-    def own_stages(self) -> list[Stage]:
+    def stages(self) -> list[Stage]:
         return [_Map(self)]
 
 

@@ -112,10 +112,10 @@ class _Pyramid(VolumeOperation):
         steps = given_steps([base], chunking, factors, self.scaling.world)
         return Cascade(base, steps, method, copying=block, fixed=chunking.fixed)
 
-    def own_levels(self) -> list[Meta]:
+    def levels(self) -> list[Meta]:
         return self.cascade().levels
 
-    def own_stages(self) -> list[Stage]:
+    def stages(self) -> list[Stage]:
         return self.cascade().stages(self, self.source)
 
     def notes(self) -> list[str]:
@@ -123,7 +123,7 @@ class _Pyramid(VolumeOperation):
         if not cascade.steps:
             return [f"{self.source} is too small for a coarser level; give factors= or smaller chunks"]
         notes = guess_notes(self.source, cascade.method, given=self.scaling.method is not None)
-        meta, block = self.source.meta, self.own_stages()[0].grid.block
+        meta, block = self.source.meta, self.stages()[0].grid.block
         decodes = np.maximum(np.minimum(meta.chunks or 1, meta.spatial_shape) / block, 1).prod()
         if decodes > _FEW_DECODES:
             notes.append(

@@ -131,10 +131,10 @@ class _Resample(VolumeOperation):
         block = default_block(meta, None, self.output.step(meta), max(int(voxels), _SMALLEST_BLOCK))
         return self.output.fit(meta, block), Grid.over(meta, block)
 
-    def own_levels(self) -> list[Meta]:
+    def levels(self) -> list[Meta]:
         return [self.layout(self.placement())[0]]
 
-    def own_stages(self) -> list[Stage]:
+    def stages(self) -> list[Stage]:
         return [_Sample(self)]
 
     def notes(self) -> list[str]:

@@ -92,11 +92,11 @@ class _Segment(VolumeOperation):
     def grid(self) -> Grid:
         return grid_for(self.segmenter.source, self.output, self.block, self.segmenter.halo)
 
-    def own_levels(self) -> list[Meta]:
+    def levels(self) -> list[Meta]:
         meta = replace(self.segmenter.source.meta.with_channels(None), dtype=np.dtype(np.uint32), labels=True)
         return [self.output.fit(meta, self.grid().block)]
 
-    def own_stages(self) -> list[Stage]:
+    def stages(self) -> list[Stage]:
         segmenter, grid = self.segmenter, self.grid()
         statistics = GatherStatistics(segmenter, grid) if segmenter.model.wants_statistics else None
         predict = Predict(segmenter, grid, statistics, self.needs)

@@ -106,10 +106,10 @@ class _Fusion(VolumeOperation):
             )
         return grid
 
-    def own_levels(self) -> list[Meta]:
+    def levels(self) -> list[Meta]:
         return [self.output.fit(self.arrangement().meta, self.grid().block)]
 
-    def own_stages(self) -> list[Stage]:
+    def stages(self) -> list[Stage]:
         return [_Fuse(self)]
 
     def notes(self) -> list[str]:
