@@ -5,7 +5,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ["threshold", "cellpose3d", "pyramid", "resample", "stitch", "fixed_cost", "scale", "agglomerate"]
+NAMES = [
+    "threshold",
+    "cellpose3d",
+    "pyramid",
+    "resample",
+    "stitch",
+    "fixed_cost",
+    "scale",
+    "agglomerate",
+    "convert",
+]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark is called {unknown.pop()}; choose among {', '.join(NAMES)}")

@@ -1,8 +1,4 @@
-"""Linear resampling on one core, against scipy.ndimage.affine_transform.
-
-Both start from an array in memory, and only the call is timed. scipy's result stays in memory. volproc's
-is written to Zarr, uncompressed and then with the default codec.
-"""
+"""Linear resampling on one core against scipy's affine_transform: in memory, and from Zarr to Zarr."""
 
 import os
 import sys
@@ -16,39 +12,50 @@ from benchmarks.harness import measure, show
 from benchmarks.pyramid import write_cells
 
 SHAPE, VOXEL = (256, 512, 512), 0.7  # the target's voxel size, in source voxels
-COMPARED = 40  # planes
 
-TIMED = """
-import sys, time, numpy, volproc as vp
+TIMED = f"""
+import sys, time, numpy as np, volproc as vp
 from scipy import ndimage
-data, out = vp.open(sys.argv[1]).read(), sys.argv[2]
-def call(data, out):
-    {call}
-call(data[:4, :4, :4], out + ".warm")  # imports, and numba's compiled code
+from volproc.algorithms.resampling import Resampler
+from volproc.algorithms.taps import taps_for
+
+def grown(data):
+    return [int(np.ceil(n / {VOXEL})) for n in data.shape]
+def by_scipy(data):
+    scale, shift = [{VOXEL}] * 3, ({VOXEL} - 1) / 2
+    return ndimage.affine_transform(data, scale, shift, grown(data), order=1, mode="nearest")
+def by_volproc(data):
+    centres = [(np.arange(m) + 0.5) * {VOXEL} - 0.5 for m in grown(data)]
+    taps = [taps_for("linear", at, {VOXEL}, n) for at, n in zip(centres, data.shape)]
+    return Resampler(lambda box: data[box][None], "linear", data.dtype)(taps)
+def scipy_to_zarr(source):
+    from volproc.storage.output import Output
+    made, output = by_scipy(source.read()), Output("scipy.zarr")
+    output.create_level(0, meta := output.fit(vp.open(made).meta, (128,) * 3))
+    output.open_level(0, meta).write(tuple(slice(0, n) for n in made.shape), made)
+    output.publish([meta])
+def volproc_to_zarr(source):
+    vp.run(vp.resample(source, "volproc.zarr", voxel_size={VOXEL}), workers=0, progress=False)
+
+source, call = vp.open("raw.zarr", voxel_size=1), globals()[sys.argv[1]]
+by_volproc(source[:8, :8, :8])  # loads numba's compiled code
+given = source if "zarr" in sys.argv[1] else source.read()
 wall, cpu = time.perf_counter(), time.process_time()
-call(data, out)
+call(given)
 print(time.perf_counter() - wall, time.process_time() - cpu)
 """
-SCIPY = f"""shape = tuple(numpy.ceil(numpy.array(data.shape) / {VOXEL}).astype(int))
-    made = ndimage.affine_transform(data, [{VOXEL}] * 3, ({VOXEL} - 1) / 2, shape, order=1, mode="nearest")
-    numpy.save(out, made[:{COMPARED}])"""
-VOLPROC = f"""source, storage = vp.open(data, voxel_size=1), vp.Storage(codec="{{codec}}")
-    vp.run(vp.resample(source, out, voxel_size={VOXEL}, storage=storage), workers=0, progress=False)"""
 
 
 def main(scratch: Path) -> None:
-    write_cells(source := scratch / "raw.zarr", SHAPE)
-    calls = {
-        "volproc, uncompressed": (VOLPROC.format(codec="none"), "none.zarr"),
-        "volproc, blosc": (VOLPROC.format(codec="blosc"), "blosc.zarr"),
-        "scipy": (SCIPY, "scipy.npy"),
-    }
-    core, results = {min(os.sched_getaffinity(0))}, {}
-    for name, (call, out) in calls.items():
-        command = [sys.executable, "-c", TIMED.format(call=call), source, scratch / out]
-        usage = measure(command, preexec_fn=lambda: os.sched_setaffinity(0, core))
-        wall, cpu = map(float, usage.output.split())
-        results[name] = replace(usage, wall=wall, cpu=cpu)
-    show(f"Linear resampling of {SHAPE} uint16 to voxels {VOXEL} times the size, one core", results)
-    difference = vp.open(scratch / "none.zarr")[:COMPARED].astype(int) - np.load(scratch / "scipy.npy")
-    print(f"largest difference in the first {COMPARED} planes: {np.abs(difference).max()}")
+    write_cells(scratch / "raw.zarr", SHAPE)
+    core = {min(os.sched_getaffinity(0))}
+    for way, call in {"in memory": "by_{}", "from Zarr to Zarr": "{}_to_zarr"}.items():
+        results = {}
+        for name in ("volproc", "scipy"):
+            command = [sys.executable, "-c", TIMED, call.format(name)]
+            usage = measure(command, cwd=scratch, preexec_fn=lambda: os.sched_setaffinity(0, core))
+            wall, cpu = map(float, usage.output.split())
+            results[name] = replace(usage, wall=wall, cpu=cpu)
+        show(f"Linear resampling of {SHAPE} uint16 to voxels {VOXEL} times the size, {way}", results)
+    ours, theirs = (vp.open(scratch / f"{name}.zarr").read().view(np.int16) for name in ("volproc", "scipy"))
+    print(f"largest difference: {np.abs(ours - theirs).max()}")
