@@ -3,15 +3,14 @@
 The weights are the tests' (tests/networks.py), and the reference is Cellpose on the whole volume.
 """
 
-import os
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import zarr
 
 import volproc as vp
-from benchmarks.harness import measure, peer, show
+from benchmarks import contrib
+from benchmarks.harness import measure, show
 from tests import networks
 from volproc.algorithms.cells import cells, render
 from volproc.algorithms.seams import seam_score
@@ -21,11 +20,6 @@ SHAPE, BLOCK, DIAMETER = (96, 96, 96), (48, 48, 48), int(networks.DIAMETER)
 
 CONTRIB = """
 import sys
-import zarr
-
-# It passes the mode by position, which Zarr 3 refuses.
-by_name = zarr.open
-zarr.open = lambda store=None, mode=None, **options: by_name(store, mode=mode, **options)
 from cellpose.contrib.distributed_segmentation import distributed_eval
 
 if __name__ == "__main__":
@@ -36,10 +30,7 @@ if __name__ == "__main__":
         write_path="contrib.zarr",
         model_kwargs={"pretrained_model": weights, "gpu": bool(gpu)},
         eval_kwargs={"diameter": diameter, "do_3D": True, "z_axis": 0, "channels": [0, 0]},
-        cluster_kwargs={
-            "n_workers": workers, "ncpus": 1, "threads_per_worker": 1, "memory_limit": 0,
-            "host": "127.0.0.1", "dashboard_address": None,
-        },
+        cluster_kwargs=CLUSTER | {"n_workers": workers},
     )
 """
 
@@ -50,20 +41,14 @@ def main(scratch: Path, shape=SHAPE, block=BLOCK, gpu=False):
 
     weights, image, workers = networks.trained(), render(cells(shape, DIAMETER, seed=7)), 1 if gpu else 2
     zarr.create_array(scratch / "raw.zarr", data=image, chunks=block)
-    (scratch / "contrib.py").write_text(CONTRIB)
-    (scratch / ".config" / "dask").mkdir(parents=True)  # it writes there, so it gets a home of its own
-    same = ("cellpose", "torch", "zarr", "connected-components-3d")  # as in threshold.py, to share its peers
-    pins = [f"{name}=={version(name).partition('+')[0]}" for name in same]
-    python = peer("threshold", *pins, "dask[distributed]", "dask-image", "dask-jobqueue")
 
     flags = {"model": "cellpose", "weights": weights, "diameter": DIAMETER, "workers": workers}
     flags["block"] = ",".join(map(str, block))
     ours = [sys.executable, "-m", "volproc", "segment", "raw.zarr", "volproc.zarr"]
     ours += ["--gpu" if gpu else "--no-gpu", *(f"--{name}={value}" for name, value in flags.items())]
-    theirs = [python, "contrib.py", weights, DIAMETER, int(gpu), workers, *block]
     usages = {
         "volproc": measure(ours, cwd=scratch),
-        "contrib": measure(theirs, cwd=scratch, env=os.environ | {"HOME": str(scratch)}),
+        "contrib": contrib.measure_script(scratch, CONTRIB, weights, DIAMETER, int(gpu), workers, *block),
     }
     show(f"Cellpose 3 in 3D on the {'GPU' if gpu else 'CPU'}: {shape} in blocks of {block}", usages)
 

@@ -3,16 +3,15 @@
 The peers are `cellpose.contrib` with only its model swapped, and cc3d on the whole volume in memory.
 """
 
-import os
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import zarr
 
 import volproc as vp
-from benchmarks.harness import measure, peer, show
+from benchmarks import contrib
+from benchmarks.harness import measure, show
 from volproc.algorithms.labels import renumber
 
 SHAPE, BALLS, BLOCK, THRESHOLD, RADII, WORKERS = (512, 512, 1024), 16_000, 128, 100, (4, 9), 2
@@ -23,23 +22,19 @@ labels = cc3d.connected_components(zarr.open("raw.zarr", mode="r")[...] > {THRES
 zarr.create_array("cc3d.zarr", data=labels, chunks=({BLOCK},) * 3)
 """
 CONTRIB = f"""
-import cc3d, cellpose.models, zarr
+import cc3d, cellpose.models
 
 class Components:
     def eval(self, image, **options):
         return [cc3d.connected_components(image > {THRESHOLD}, connectivity=6)]
 
 cellpose.models.CellposeModel = Components
-# It passes the mode by position, which Zarr 3 refuses.
-by_name = zarr.open
-zarr.open = lambda store=None, mode=None, **options: by_name(store, mode=mode, **options)
 from cellpose.contrib.distributed_segmentation import distributed_eval
 
 if __name__ == "__main__":
-    cluster = dict(n_workers={WORKERS}, ncpus=1, threads_per_worker=1, memory_limit=0)
     distributed_eval(
         zarr.open("raw.zarr", "r"), ({BLOCK},) * 3, "contrib.zarr", eval_kwargs=dict(diameter={sum(RADII)}),
-        cluster_kwargs=cluster | dict(host="127.0.0.1", dashboard_address=None),
+        cluster_kwargs=CLUSTER | dict(n_workers={WORKERS}),
     )
 """
 
@@ -56,18 +51,13 @@ def balls(shape, count):
 
 def main(scratch: Path, shape=SHAPE, count=BALLS) -> None:
     zarr.create_array(scratch / "raw.zarr", data=balls(shape, count), chunks=(BLOCK,) * 3)
-    (scratch / "contrib.py").write_text(CONTRIB)
-    (scratch / ".config" / "dask").mkdir(parents=True)  # it writes there, so it gets a home of its own
-    same = ("cellpose", "torch", "zarr", "connected-components-3d")
-    pins = [f"{name}=={version(name).partition('+')[0]}" for name in same]
-    python = peer("threshold", *pins, "dask[distributed]", "dask-image", "dask-jobqueue")
 
     flags = {"model": "threshold", "threshold": THRESHOLD, "block": BLOCK, "workers": WORKERS}
     ours = [sys.executable, "-m", "volproc", "segment", "raw.zarr", "volproc.zarr"]
     usages = {
         "volproc": measure([*ours, *(f"--{name}={value}" for name, value in flags.items())], cwd=scratch),
-        "cc3d": measure([python, "-c", WHOLE], cwd=scratch),
-        "contrib": measure([python, "contrib.py"], cwd=scratch, env=os.environ | {"HOME": str(scratch)}),
+        "cc3d": measure([contrib.python(), "-c", WHOLE], cwd=scratch),
+        "contrib": contrib.measure_script(scratch, CONTRIB),
     }
     show(f"Threshold and label {shape} uint8 with {count:,} balls, {WORKERS} workers", usages)
 

@@ -20,7 +20,8 @@ from volproc.graph.block import Block
 
 PINNED = Path(__file__).with_name("public.txt")
 MEMBERS = {
-    vp.Volume: "path shape dtype axes voxel_size translation unit is_labels read __getitem__ to_funlib boxes like",
+    vp.Volume: "path shape dtype axes voxel_size translation unit is_labels read __getitem__ "
+    "to_funlib boxes like",
     vp.Table: "path read",
     vp.Layout: "path positions place unlinked links elastic picture to_fiji",
     vp.Stage: "setup reads_anywhere",

@@ -39,9 +39,11 @@ def test_a_stored_run_is_finished_without_computing_its_blocks_again(archive, tm
     with tarfile.open(archive) as packed:
         packed.extractall(tmp_path, filter="data")
     left = json.loads((tmp_path / "blocks_left.json").read_text())
-    assert vp.run(*(whole := job(tmp_path / "finished")), **QUIET).computed == 0
+    whole = job(tmp_path / "finished")
+    assert vp.run(*whole, **QUIET).computed == 0
     for stop in STOPS:
-        assert vp.run(*(resumed := job(tmp_path / stop)), **QUIET).computed == left[stop]
+        resumed = job(tmp_path / stop)
+        assert vp.run(*resumed, **QUIET).computed == left[stop]
         for level in (0, 1):
             assert np.array_equal(*(vp.open(each[0].path, level=level).read() for each in (whole, resumed)))
         assert_frame_equal(whole[1].read(), resumed[1].read())
