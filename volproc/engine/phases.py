@@ -61,7 +61,7 @@ def _links(
 
 
 def _complete(result: Result, targets: Mapping[Operation, Target]) -> bool:
-    target = result.operation and targets.get(result.operation)
+    target = None if result.operation is None else targets.get(result.operation)
     return target is None or target.record.complete
 
 

@@ -216,7 +216,7 @@ class _Describer:
         maker, arguments, state, items, pairs = (*parts, None, None, None)[:5]
         made = {
             "maker": maker if isinstance(maker, FunctionType) and maker.__module__ != "copyreg" else None,
-            "from": [part for part in arguments if part is not type(value)] or None,
+            "from": [part for part in arguments or () if part is not type(value)] or None,
             "items": [*(items or ()), *(pairs or ())] or None,
         }
         found = {name: self.describe(part) for name, part in made.items() if part is not None}

@@ -69,7 +69,7 @@ class View:
         seen = self._calibrated(fine)
         scale = np.divide(seen.voxel_size, fine.voxel_size)
         translation = np.add(seen.translation, np.subtract(coarse.translation, fine.translation) * scale)
-        voxel_size = tuple((coarse.voxel_size * scale).tolist())
+        voxel_size = tuple(np.multiply(coarse.voxel_size, scale).tolist())
         return replace(self, voxel_size=voxel_size, translation=tuple(translation.tolist()))
 
     def _calibrated(self, meta: Meta) -> Meta:
