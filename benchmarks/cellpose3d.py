@@ -16,7 +16,7 @@ from volproc.algorithms.cells import cells, render
 from volproc.algorithms.seams import seam_score
 from volproc.graph.grid import Grid
 
-SHAPE, BLOCK, DIAMETER = (96, 96, 96), (48, 48, 48), int(networks.DIAMETER)
+SHAPE, BLOCK, DIAMETER = (64, 64, 64), (32, 32, 32), int(networks.DIAMETER)
 
 CONTRIB = """
 import sys

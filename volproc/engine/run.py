@@ -30,6 +30,7 @@ from volproc.errors import InputError, RunFailed
 from volproc.graph import checks
 from volproc.graph.operation import Operation
 from volproc.graph.record import new_token
+from volproc.graph.stored import sampling_once
 from volproc.graph.usercode import watching
 from volproc.ledger import LedgerUnavailable
 
@@ -89,7 +90,7 @@ def run(
     require_apart(operations)
     for operation in operations:
         operation.preflight()
-    with _interruptible(), _forgetting(operations), ExitStack() as stack:
+    with _interruptible(), _forgetting(operations), sampling_once(), ExitStack() as stack:
         with watching() as used:
             decisions = [decide(operation, policy) for operation in operations]
         stages = [stage for each in decisions if not each.record.complete for stage in each.stages]

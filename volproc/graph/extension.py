@@ -14,8 +14,9 @@ from volproc.graph.operation import Operation
 from volproc.graph.record import Record
 from volproc.graph.sampling import guess_notes, levels_found, refuse_averaged_labels
 from volproc.graph.stage import Stage
+from volproc.graph.stored import Stored
 from volproc.graph.view import View
-from volproc.graph.volume import Stored, Volume
+from volproc.graph.volume import Volume
 from volproc.storage import chunking, containers, places
 from volproc.storage.chunked import ChunkedReader
 from volproc.storage.extending import AddedLevels

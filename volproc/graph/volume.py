@@ -13,6 +13,7 @@ from volproc.errors import InputError
 from volproc.graph import checks
 from volproc.graph.record import Record
 from volproc.graph.result import Result
+from volproc.graph.stored import Stored
 from volproc.graph.view import View, ViewedSource
 from volproc.storage.bridge import to_funlib
 from volproc.storage.meta import Meta
@@ -35,48 +36,6 @@ class Origin(Protocol):
     def levels(self) -> Sequence[Meta]: ...
     def open(self, level: int) -> Source: ...
     def identity(self, level: int) -> dict[str, Any]: ...
-
-
-class Stored:
-    """The levels of an input."""
-
-    operation = None
-
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self._sources = sources
-        self.path = sources[0].path
-        self._seen: dict[int, dict[str, Any]] = {}
-
-    def levels(self) -> Sequence[Meta]:
-        return [source.meta for source in self._sources]
-
-    def open(self, level: int) -> Source:
-        return self._sources[level]
-
-    def identity(self, level: int) -> dict[str, Any]:
-        self._seen[level] = self._identity(level)
-        return dict(self._seen[level])
-
-    def changed(self) -> bool:
-        """Whether a level differs from when its identity was last taken."""
-        return self.path is not None and any(self._identity(n) != seen for n, seen in self._seen.items())
-
-    def _identity(self, level: int) -> dict[str, Any]:
-        source = self._sources[level]
-        if (stored := source.record()) is not None:
-            order = getattr(source, "stored", source.meta.axes)
-            read_as = {} if order == source.meta.axes else {"read as": order}
-            return Record.from_json(stored, self.path).identity() | {"level": source.level, **read_as}
-        meta = source.meta
-        return {
-            "shape": meta.shape,
-            "dtype": meta.dtype.name,
-            "axes": meta.axes,
-            "voxel_size": meta.voxel_size,
-            "translation": meta.translation,
-            "unit": meta.unit,
-            "content": source.identity(),
-        }
 
 
 class Volume(Result):
