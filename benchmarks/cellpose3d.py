@@ -16,7 +16,8 @@ from volproc.algorithms.cells import cells, render
 from volproc.algorithms.seams import seam_score
 from volproc.graph.grid import Grid
 
-SHAPE, BLOCK, DIAMETER = (64, 64, 64), (32, 32, 32), int(networks.DIAMETER)
+# cellpose.contrib misplaces its labels unless the block is larger than its halo, two diameters.
+SHAPE, BLOCK, DIAMETER = (40, 80, 80), (40, 40, 40), int(networks.DIAMETER)
 
 CONTRIB = """
 import sys
