@@ -71,7 +71,7 @@ class _Measure(TableOperation):
     def finish(self, stages: Sequence[Stage]) -> list[str]:
         found = merged(itertools.chain([self._nothing()], (record for _, record in stages[0].records())))
         self.write(self._columns(found), self.labels.unit)
-        findings = [f"{len(found['label']):,} objects"]
+        findings = [f"{len(found['label']):,} object{'s' * (len(found['label']) != 1)}"]
         if "max" in found and (spoilt := np.isnan(found["max"]).any(axis=1).sum()):
             findings.append(
                 f"{spoilt:,} of them hold a NaN of {self.intensity}, so their intensities are NaN"
