@@ -172,16 +172,16 @@ class Layout(Result):
         """Whether meshes were `kept`, and held-out patches' `rigid_error` and `elastic_error` in voxels."""
         return dict(self._finished().elastic)
 
-    def place(self, tile: int, points: ArrayLike) -> NDArray[np.float64]:
-        """The physical coordinates of (k, ndim) voxel coordinates of a tile, warp included."""
+    def place(self, i: int, points: ArrayLike) -> NDArray[np.float64]:
+        """The physical coordinates of (k, ndim) voxel coordinates of tile `i`, warp included."""
         found, at = self._finished(), np.asarray(points, float)
-        if checks.whole("tile", tile) >= len(found.paths):
-            raise InputError(f"there is no tile {tile}: {self} has {len(found.paths)} (counted from 0)")
+        if checks.whole("tile", i) >= len(found.paths):
+            raise InputError(f"there is no tile {i}: {self} has {len(found.paths)} (counted from 0)")
         if at.ndim != 2 or at.shape[1] != len(found.axes) or not np.isfinite(at).all():
             raise InputError(f"points must be finite, of shape (k, {len(found.axes)}); got shape {at.shape}")
-        if (mesh := found.meshes[tile]) is not None:
-            at = at + displacement(mesh, found.shapes[tile], at)
-        return found.positions[tile] + at * found.voxel_size
+        if (mesh := found.meshes[i]) is not None:
+            at = at + displacement(mesh, found.shapes[i], at)
+        return found.positions[i] + at * found.voxel_size
 
     def to_fiji(self, out: str | os.PathLike[str]) -> None:
         """Write the positions as a TileConfiguration.txt, which has no place for warps."""
