@@ -215,15 +215,15 @@ def test_tiles_may_be_results_of_the_same_run():
 
 
 def test_many_tiles_keep_few_files_open(monkeypatch):
-    for i in range(64):
+    for i in range(256):
         tifffile.imwrite(f"t{i}.tif", np.full((8, 8), i, np.uint8))
     before, counts, read = psutil.Process().num_fds(), [], reading.TileReader.read
     monkeypatch.setattr(
         reading.TileReader, "read", lambda *a: counts.append(psutil.Process().num_fds()) or read(*a)
     )
-    out = fused(vp.open_tiles(".", grid=(8, 8), overlap=0))
-    np.testing.assert_array_equal(out[::8, ::8].ravel(), np.arange(64))
-    assert max(counts) < before + 40
+    out = fused(vp.open_tiles(".", grid=(16, 16), overlap=0))
+    np.testing.assert_array_equal(out[::8, ::8].ravel(), np.arange(256))
+    assert max(counts) < before + 128  # a process keeps up to 64 TIFFs open, whoever opened them
 
 
 @pytest.mark.parametrize(
