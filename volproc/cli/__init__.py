@@ -50,7 +50,8 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
-            _stop(f"{error.format_message()} See `volproc {ctx.invoked_subcommand or ''} --help`.", REFUSED)
+            command = f"volproc {ctx.invoked_subcommand or ''}".strip()
+            _stop(f"{error.format_message()} See `{command} --help`.", REFUSED)
         except (VolprocError, OSError) as error:
             if isinstance(error, BrokenPipeError):
                 raise
@@ -60,7 +61,7 @@ class _Commands(click.Group):
 
 
 def _stop(message: str, status: int) -> None:
-    click.echo(f"volproc: {message}".replace("volproc  ", "volproc "), err=True)
+    click.echo(f"volproc: {message}", err=True)
     sys.exit(status)
 
 

@@ -28,15 +28,15 @@ class Database:
         """Whether other hosts can use it."""
         return self.url != SQLITE
 
-    def open(self, output: str, folder: Path, *, patient: bool = False) -> Ledger:
-        """The ledger of one output. A patient one waits for a server that does not answer."""
+    def open(self, output: str, folder: Path) -> Ledger:
+        """The ledger of one output."""
         if not self.shared:
             from volproc.ledger.sqlite import SQLiteLedger
 
             return SQLiteLedger(folder / SQLITE_FILE, output)
         from volproc.ledger.mongo import MongoLedger
 
-        return MongoLedger(self.url, str(self), output, patient=patient)
+        return MongoLedger(self.url, str(self), output)
 
     def __str__(self) -> str:
         return _SECRETS.sub("", re.sub(r"^((?:[\w+]+://)?[^:@/]*):(?!//).*@", r"\1@", str(self.url))).rstrip(

@@ -31,8 +31,8 @@ _KEY = [("output", 1), ("stage", 1)]
 class MongoLedger(Ledger):
     """`shown` is the URL without its password, for messages."""
 
-    def __init__(self, url: str, shown: str, output: str, *, patient: bool) -> None:
-        self._shown, self._output, self._patience = shown, output, PATIENCE if patient else 0
+    def __init__(self, url: str, shown: str, output: str) -> None:
+        self._shown, self._output, self._patience = shown, output, 0
         try:
             self._client: Any = pymongo.MongoClient(
                 url, serverSelectionTimeoutMS=_CONNECT_MS, connectTimeoutMS=_CONNECT_MS

@@ -224,9 +224,7 @@ class Output:
             tensors.open_array(path, self.kind).write(table).result()
         except ValueError as error:
             raise tensors.explained(error, "write", path) from error
-        nodes.update_attributes(
-            path, self.kind, {"format": _TABLE_FORMAT}
-        )  # last: it marks the table as whole
+        nodes.update_attributes(path, self.kind, {"format": _TABLE_FORMAT})  # last: it marks the table whole
 
     def read_table(self, name: str) -> NDArray[Any] | None:
         node = nodes.read_node(f"{self.path}/{_TABLES}/{name}")

@@ -81,9 +81,8 @@ class Weights:
         if self.pretrained or major_version() == 4:
             return (_PRETRAINED_DIAMETERS.get(str(self.pretrained), _USUAL_DIAMETER),) * 2
         state = self._read()
-        return float(state.get("diam_labels", _USUAL_DIAMETER)), float(
-            state.get("diam_mean", _USUAL_DIAMETER)
-        )
+        trained, resized = (float(state.get(key, _USUAL_DIAMETER)) for key in ("diam_labels", "diam_mean"))
+        return trained, resized
 
     def fetch(self) -> None:
         """Download them if need be, check that they suit this Cellpose, and note their digest."""
@@ -109,9 +108,7 @@ class Weights:
         if major_version() == 3 and device.type == "cpu":
             import torch
 
-            model.net.to(
-                memory_format=torch.channels_last
-            )  # the layout that CPU convolutions are quickest in
+            model.net.to(memory_format=torch.channels_last)  # CPU convolutions are quickest in it
         if not self.pretrained:
             # Cellpose leaves random whatever the file does not hold.
             stored = {key.removeprefix("module.") if major_version() == 4 else key for key in self._read()}
