@@ -15,7 +15,7 @@ SHAPE, CHUNKS = (256, 1024, 1024), (64, 128, 256)
 LOOP = f"""
 import pathlib, sys, numpy, tifffile, zarr
 files = sorted(pathlib.Path(sys.argv[1]).iterdir())
-codec = zarr.codecs.BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
+codec = zarr.codecs.BloscCodec(cname="zstd", clevel=1, shuffle="shuffle", blocksize=2**18)
 out = zarr.create_array(sys.argv[2], shape={SHAPE}, chunks={CHUNKS}, dtype="uint16", compressors=codec)
 for z in range(0, len(files), {CHUNKS[0]}):
     out[z : z + {CHUNKS[0]}] = numpy.stack([tifffile.imread(file) for file in files[z : z + {CHUNKS[0]}]])

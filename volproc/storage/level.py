@@ -83,7 +83,8 @@ def described(kind: str, grain: Grain, codec: str) -> Json:
     shape, chunks = list(grain.shape), list(grain.chunks or grain.shape)
     settings: Json = {"level": 1}
     if codec == "blosc":
-        settings = {"cname": "zstd", "clevel": 1, "shuffle": 1, "blocksize": 0}
+        # Blosc's own choice, 32 KiB, is slower and larger. Shuffling bits would enlarge real images by 15%.
+        settings = {"cname": "zstd", "clevel": 1, "shuffle": 1, "blocksize": 2**18}
     zero = False if grain.dtype == bool else 0
     if kind == "n5":
         compression = {"type": "raw"} if codec == "none" else {"type": codec} | settings
