@@ -35,6 +35,12 @@ def write_json(path, value):
     path.write_text(json.dumps(value))
 
 
+def change_json(path, changes):
+    """Keys that are given as None are removed."""
+    changed = json.loads(path.read_text()) | changes
+    write_json(path, {key: value for key, value in changed.items() if changes.get(key, 0) is not None})
+
+
 def placement(volume):
     return volume.voxel_size, volume.translation, volume.unit
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import volproc as vp
-from tests.stores import noise, placement, write_json, write_n5, write_zarr
+from tests.stores import change_json, noise, placement, write_json, write_n5, write_zarr
 
 VOXELS = noise(20, 30, 40)
 HALF = VOXELS[::2, ::2, ::2]
@@ -260,3 +260,47 @@ def test_any_wrong_value_in_the_metadata_opens_or_is_refused_cleanly(image, name
         assert str(image) in str(error)
     finally:
         (image / name).write_text(original)
+
+
+@pytest.mark.parametrize("codec", [numcodecs.Blosc(), numcodecs.LZ4()], ids=["tensorstore", "zarr-python"])
+@pytest.mark.parametrize(
+    "used, stated", [("/", {}), ("/", {"dimension_separator": "."}), (".", {"dimension_separator": "/"})]
+)
+def test_chunks_are_found_whatever_separator_is_stated(tmp_path, codec, used, stated):
+    keys = {"name": "v2", "separator": used}
+    write_zarr(
+        tmp_path, VOXELS, zarr_format=2, chunks=(8, 16, 40), chunk_key_encoding=keys, compressors=codec
+    )
+    change_json(tmp_path / ".zarray", {"dimension_separator": None} | stated)
+    np.testing.assert_array_equal(vp.open(tmp_path).read(), VOXELS)
+
+
+def test_nan_among_the_attributes_does_no_harm(tmp_path):
+    write_zarr(tmp_path, VOXELS, {"mean": float("nan")})
+    np.testing.assert_array_equal(vp.open(tmp_path).read(), VOXELS)
+
+
+BLOSC = {"type": "blosc", "cname": "zstd", "clevel": 5, "shuffle": 2}
+
+
+@pytest.mark.parametrize(
+    "written, stated",
+    [
+        (BLOSC, {"compression": BLOSC | {"nthreads": 1, "shuffle": -1}}),
+        ({"type": "zstd"}, {"compression": {"type": "zstd", "id": "zstd", "checksum": False}}),
+        ({"type": "gzip"}, {"compression": None, "compressionType": "gzip"}),
+        ({"type": "gzip", "useZlib": True}, {"units": "nm", "mean": float("nan")}),
+        ({"type": "raw"}, {"axes": [{"name": axis, "type": "space"} for axis in "xyz"]}),
+    ],
+)
+def test_n5_is_read_with_the_options_of_any_writer(tmp_path, written, stated):
+    write_n5(tmp_path, VOXELS, {"compression": written})
+    change_json(tmp_path / "attributes.json", stated)
+    np.testing.assert_array_equal(vp.open(tmp_path).read(), VOXELS)
+
+
+def test_an_n5_compression_that_cannot_be_read_is_named(tmp_path):
+    write_n5(tmp_path, VOXELS)
+    change_json(tmp_path / "attributes.json", {"compression": {"type": "lz4"}})
+    with pytest.raises(vp.InputError, match="N5 compression 'lz4'"):
+        vp.open(tmp_path).read()

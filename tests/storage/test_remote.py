@@ -12,7 +12,7 @@ import tifffile
 from moto.server import ThreadedMotoServer
 
 import volproc as vp
-from tests.stores import Quiet, converted, noise, placement, served, write_zarr
+from tests.stores import Quiet, change_json, converted, noise, placement, served, write_json, write_zarr
 from volproc.storage import remote, tensors
 
 VOXELS = noise(20, 130, 140)
@@ -174,3 +174,17 @@ def test_slices_in_a_bucket_are_read(s3, bucket, tmp_path):
 def test_a_missing_bucket_is_named(s3):
     with pytest.raises(vp.InputError, match="s3://absent"):
         vp.open("s3://absent/a.zarr")
+
+
+@pytest.mark.parametrize(
+    "used, version, first", [("/", "0.1", 1), (".", "0.3", 1), ("/", "0.2", 0), (".", "0.1", 0)]
+)
+def test_remote_chunks_are_found_when_no_separator_is_stated(tmp_path, used, version, first):
+    voxels = VOXELS.copy()
+    voxels[:10] *= first
+    write_json(tmp_path / ".zattrs", {"multiscales": [{"version": version, "datasets": [{"path": "0"}]}]})
+    keys = {"name": "v2", "separator": used}
+    write_zarr(tmp_path / "0", voxels, zarr_format=2, chunks=(10, 130, 140), chunk_key_encoding=keys)
+    change_json(tmp_path / "0/.zarray", {"dimension_separator": None})
+    with served(tmp_path) as url:
+        np.testing.assert_array_equal(vp.open(url).read(), voxels)

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from volproc.errors import InputError
 from volproc.storage import nodes, places, tensors
+from volproc.storage.mending import mended
 from volproc.storage.meta import Meta
-from volproc.storage.nodes import Node
+from volproc.storage.nodes import Json, Node
 from volproc.storage.reader import Reader
 from volproc.storage.source import Index
 from volproc.storage.stated import Grain, parsing
@@ -21,6 +22,8 @@ from volproc.storage.stated import Grain, parsing
 RECORD, LEVELS_RECORD = "volproc", "volproc_levels"
 _MARKER = {"zarr3": "zarr.json", "zarr2": ".zarray", "n5": "attributes.json"}
 _LARGEST_CHUNK = 2**33
+# How tensorstore refuses a description. It takes NaN among the attributes for lost data.
+_TOO_STRICT = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "DATA_LOSS", "Error parsing")
 
 
 class ChunkedReader(Reader):
@@ -31,14 +34,23 @@ class ChunkedReader(Reader):
         self.location, self.kind, self.level = location, kind, level
 
     def connect(self) -> Any:
+        node = nodes.read_node(self.location, self.kind)
+        if node is None or node.array is None:
+            raise self._gone()
+        with parsing(self.location):
+            described = self.description(node)
         try:
-            array = tensors.open_array(self.location, self.kind)
+            array = tensors.open_array(self.location, self.kind, described)
         except ValueError as error:
-            if self.kind == "n5" or not str(error).startswith(("INVALID_ARGUMENT", "FAILED_PRECONDITION")):
+            if self.kind == "n5" or not str(error).startswith(_TOO_STRICT):
                 raise
-            array = _with_zarr_python(self.location, self.kind)
+            array = _with_zarr_python(self.location, described or node.array)
         self.require_shape(array.shape, array.dtype)
         return array
+
+    def description(self, array: Node) -> Json | None:
+        """What to open the array with, in place of its stored description."""
+        return mended(array)
 
     def fetch(self, handle: Any, index: Index) -> NDArray[Any]:
         box = handle[index]
@@ -47,7 +59,7 @@ class ChunkedReader(Reader):
         if not places.is_remote(self.location) and not os.path.exists(
             f"{self.location}/{_MARKER[self.kind]}"
         ):
-            raise InputError(f"{self.location} is gone: it was moved or deleted since it was opened")
+            raise self._gone()
         return data
 
     def record(self) -> dict[str, Any] | None:
@@ -57,6 +69,9 @@ class ChunkedReader(Reader):
             if node is not None and (key := LEVELS_RECORD if added else RECORD) in node.attributes:
                 return node.attributes[key]
         return None
+
+    def _gone(self) -> InputError:
+        return InputError(f"{self.location} is gone: it was moved or deleted since it was opened")
 
 
 def added_names(group: Node | None) -> list[str]:
@@ -101,18 +116,17 @@ def grain_of(node: Node) -> Grain:
     return Grain(tuple(shape), kind, tuple(chunks), shards and tuple(shards))
 
 
-def _with_zarr_python(path: str, kind: str) -> Any:
+def _with_zarr_python(path: str, described: Json) -> Any:
     """tensorstore lacks Zarr 2 filters, lz4, lzma and `numcodecs.*` codecs, and is strict about the rest."""
     import zarr
 
-    node = nodes.read_node(path, kind)
-    described = (node and node.array) or {}
     codecs = [described.get(key) for key in ("filters", "compressor", "codecs")]
     if "pickle" in str(codecs).lower():
         raise InputError(f"{path} is stored with pickle, which could run any code; volproc does not read it")
     options = places.fsspec_options(path) if places.is_remote(path) else None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about codecs outside the specification, which is why we are here
-        return zarr.open_array(
-            path, mode="r", zarr_format=2 if kind == "zarr2" else 3, storage_options=options
+        stored = zarr.open_array(
+            path, mode="r", zarr_format=described["zarr_format"], storage_options=options
         )
+        return zarr.Array.from_dict(stored.store_path, described)

@@ -24,6 +24,9 @@ class Level(ChunkedReader):
     def __init__(self, path: str, location: str, kind: str, level: int, meta: Meta) -> None:
         super().__init__(path, location, kind, level, meta, meta.axes)
 
+    def description(self, array: Node) -> None:
+        """Our own needs no mending, and writing needs all of it."""
+
     def write(self, index: Index, data: NDArray[Any]) -> None:
         """Store whole chunks or shards, durably. Those that are all zero become no file."""
         try:

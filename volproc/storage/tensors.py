@@ -61,12 +61,13 @@ def open_store(folder: str) -> Any:
     return tensorstore.KvStore.open(store_spec(folder), context=context()).result()
 
 
-def open_array(path: str, kind: str) -> Any:
-    """The Zarr or N5 array at `path`, with its slowest axis first."""
+def open_array(path: str, kind: str, described: dict[str, Any] | None = None) -> Any:
+    """The Zarr or N5 array at `path`, with its slowest axis first. `described` stands in for its metadata."""
     import tensorstore
 
     spec = {"driver": "zarr" if kind == "zarr2" else kind, "kvstore": store_spec(path)}
-    array = tensorstore.open(spec, open=True, context=context()).result()
+    spec |= {"metadata": described} if described else {}
+    array = tensorstore.open(spec, open=True, assume_metadata=bool(described), context=context()).result()
     return array.T if kind == "n5" else array
 
 
