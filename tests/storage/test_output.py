@@ -199,9 +199,22 @@ def test_other_files_are_never_replaced(tmp_path, out):
     np.testing.assert_array_equal(tifffile.imread(tmp_path / "photos" / "a.tif"), VOXELS)
 
 
-def test_the_store_behind_a_dask_array_is_an_input(tmp_path):
+@pytest.mark.parametrize(
+    "lazy",
+    [
+        lambda name: dask.array.from_zarr(name) + 1,
+        lambda name: dask.array.from_array(zarr.open(name), inline_array=True),
+        lambda name: vp.open(name).to_funlib(),
+        lambda name: tensorstore.open(
+            {"driver": "zarr3", "kvstore": {"driver": "file", "path": name}}
+        ).result(),
+    ],
+)
+def test_the_store_behind_a_lazy_array_is_an_input(tmp_path, monkeypatch, lazy):
+    monkeypatch.chdir(tmp_path)
+    write_zarr("raw.zarr", VOXELS)
     with pytest.raises(vp.InputError, match="is an input"):
-        vp.convert(dask.array.from_zarr(write_zarr(tmp_path, VOXELS)) + 1, tmp_path)
+        vp.convert(lazy("raw.zarr"), "raw.zarr")
 
 
 @pytest.mark.parametrize("before", FORMATS)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -70,7 +72,9 @@ def open_object(source: Any, request: Request) -> Reader:
             return _from_tensorstore(source, request)
         if _is(source, "zarr", "Array"):
             names = source.attrs.get("axis_names") or getattr(source.metadata, "dimension_names", None)
-            return ObjectReader(source, dialects.from_funlib(dict(source.attrs), names), request)
+            return ObjectReader(
+                source, dialects.from_funlib(dict(source.attrs), names), request, _store_of(source)
+            )
         if _is(source, "h5py", "Dataset"):  # in memory, and h5py objects cannot be pickled
             return ObjectReader(source[...], hdf5.stated_by(source), request)
         stated = Stated(dialects.letters(getattr(source, "dims", None)))  # xarray's names
@@ -78,7 +82,6 @@ def open_object(source: Any, request: Request) -> Reader:
 
 
 def _from_tensorstore(array: Any, request: Request) -> Reader:
-    url = array.kvstore.url if array.kvstore is not None else "memory://"
     units = array.dimension_units
     scale = [1.0 if unit is None else unit.multiplier for unit in units]
     stated = Stated(
@@ -87,19 +90,46 @@ def _from_tensorstore(array: Any, request: Request) -> Reader:
         np.multiply(array.origin, scale).tolist(),
         [None if unit is None else unit.base_unit for unit in units],
     )
-    if url.startswith("memory://"):  # its pickle would open as an empty store in the workers
+    if (path := _store_of(array)) is None:  # its pickle would open as an empty store in the workers
         return ObjectReader(array.read().result(), stated, request)
-    return ObjectReader(array.translate_to[0], stated, request, places.absolute(url.partition("|")[0]))
+    return ObjectReader(array.translate_to[0], stated, request, path)
 
 
 def _behind(array: Any) -> str | None:
-    """The store that a dask array reads, so that no output replaces it."""
-    if not _is(array, "dask.array", "Array"):
-        return None
-    for name, layer in getattr(array.dask, "layers", {}).items():
-        if name.startswith("original-") and (path := stored_path(layer[name])):
-            return path
-    return None
+    """The store that a lazy array reads, so that no output replaces it. Pickling visits all that it holds."""
+    import cloudpickle
+
+    found: list[str | None] = []
+
+    class Visitor(cloudpickle.Pickler):
+        def persistent_id(self, held: Any) -> int | None:
+            stores = (("zarr", "Array"), ("tensorstore", "TensorStore"), ("h5py", "Dataset"))
+            if isinstance(held, Reader | np.ndarray) or any(_is(held, *kind) for kind in stores):
+                found.append(_store_of(held))
+                return 0
+            return None
+
+    with open(os.devnull, "wb") as nowhere, suppress(Exception):  # the run reports what cannot be pickled
+        Visitor(nowhere).dump(array)
+    return next(filter(None, found), None)
+
+
+def _store_of(array: Any) -> str | None:
+    if isinstance(array, Reader):
+        return array.path and array.location
+    if _is(array, "tensorstore", "TensorStore"):
+        if array.kvstore is None:
+            return None
+        # A store at a relative path has no URL.
+        local = array.kvstore.spec().to_json()["driver"] == "file"
+        url = array.kvstore.path if local else array.kvstore.url.partition("|")[0]
+        return None if url.startswith("memory://") else places.absolute(url)
+    if _is(array, "zarr", "Array") and hasattr(array.store, "fs"):  # as dask opens any path
+        files = getattr(array.store.fs, "sync_fs", array.store.fs)
+        url = files.unstrip_protocol(f"{array.store.path}/{array.path}").replace("gcs://", "gs://", 1)
+        with suppress(InputError):  # no output can be written where volproc cannot reach
+            return places.absolute(url.removeprefix("file://"))
+    return stored_path(array)
 
 
 def _chunks(array: Any) -> tuple[int, ...] | None:
