@@ -304,3 +304,19 @@ def test_an_n5_compression_that_cannot_be_read_is_named(tmp_path):
     change_json(tmp_path / "attributes.json", {"compression": {"type": "lz4"}})
     with pytest.raises(vp.InputError, match="N5 compression 'lz4'"):
         vp.open(tmp_path).read()
+
+
+def test_what_an_image_lists_as_labels_is_labels(tmp_path):
+    for name in ("cells", "odds"):
+        write_image(tmp_path / "labels" / name, multiscale())
+    write_json(tmp_path / "labels/.zattrs", {"labels": ["cells"]})
+    assert vp.open(tmp_path / "labels/cells/1").is_labels
+    assert not vp.open(tmp_path / "labels/odds").is_labels
+
+
+def test_given_axes_decide_where_three_numbers_belong(tmp_path, caplog):
+    write_zarr(tmp_path, noise(5, 6, 7, 3), {"resolution": [4, 2, 1], "offset": [8, 0, 0]})
+    assert placement(vp.open(tmp_path, axes="zyxc")) == ((4, 2, 1), (10, 1, 0.5), None)
+    assert not caplog.text
+    assert vp.open(tmp_path).axes == "czyx"
+    assert "axes='zyxc'" in caplog.text

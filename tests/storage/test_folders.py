@@ -176,3 +176,35 @@ def test_a_useless_pattern_is_refused(tmp_path, pattern):
 def test_slices_are_ordered_by_their_number(start, step, width, order):
     names = [f"/data/day3_{start + i * step:0{width}}_v2.tif" for i in range(7)]
     assert arrange([names[i] for i in order], None).files == names
+
+
+def test_a_missing_block_in_one_column_is_noticed(tmp_path):
+    write_blocks(tmp_path, VOXELS, (4, 8, 9))
+    (tmp_path / "b_Z001Y000X000.tif").unlink()
+    with pytest.raises(vp.InputError, match="blocks are missing"):
+        vp.open(tmp_path)
+
+
+def test_stacks_named_after_their_wavelengths_are_channels(tmp_path):
+    for i, wavelength in enumerate((488, 561, 640)):
+        tifffile.imwrite(tmp_path / f"stack_ch{wavelength}.tif", VOXELS + i)
+    np.testing.assert_array_equal(vp.open(tmp_path).read(), [VOXELS, VOXELS + 1, VOXELS + 2])
+
+
+def test_the_numbers_of_folders_place_files_of_the_same_name(tmp_path):
+    for c in range(2):
+        (tmp_path / f"ch{c}").mkdir()
+        write_slices(tmp_path / f"ch{c}", voxels=VOXELS + c)
+    np.testing.assert_array_equal(vp.open(tmp_path / "*/*.tif").read(), [VOXELS, VOXELS + 1])
+    (tmp_path / "ch1/s4.tif").unlink()
+    with pytest.raises(vp.InputError, match=r"ch1/s4\.tif is missing"):
+        vp.open(tmp_path / "*/*.tif")
+
+
+@pytest.mark.parametrize("depths", [(4, 4, 4), (9, 3)])
+def test_thin_blocks_that_tifffile_took_for_colours_are_slices(tmp_path, depths):
+    for z, slab in enumerate(np.split(VOXELS, np.cumsum(depths)[:-1])):
+        guess = {"photometric": "rgb", "planarconfig": "separate"} if len(slab) < 5 else {}
+        for y in range(2):
+            tifffile.imwrite(tmp_path / f"b_Z{z}Y{y}X0.tif", slab[:, 4 * y : 4 * y + 4], **guess)
+    np.testing.assert_array_equal(vp.open(tmp_path).read(), VOXELS)

@@ -128,3 +128,20 @@ def test_a_virtual_dataset_with_a_missing_part_is_not_read_as_zeros(tmp_path):
         file.create_virtual_dataset("raw", layout)
     with pytest.raises(vp.InputError, match=r"part\.h5"):
         vp.open(tmp_path / "a.h5")
+
+
+@pytest.mark.parametrize("name", ["linked", "group"])
+def test_a_link_to_another_hdf5_file_is_followed(tmp_path, name):
+    with h5py.File(tmp_path / "b.h5", "w") as file:
+        file["all/raw"] = VOXELS
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["all/raw"] = VOXELS + 1
+        file["linked"], file["group"] = h5py.ExternalLink("b.h5", "all/raw"), h5py.ExternalLink("b.h5", "all")
+    np.testing.assert_array_equal(vp.open(tmp_path / "a.h5" / name).read(), VOXELS)
+
+
+@pytest.mark.parametrize("axes, expected", [("zyxc", (4, 2, 1)), ("yxc", (2, 1)), ("tyx", (2, 1))])
+def test_element_size_follows_the_axes_that_are_given(tmp_path, axes, expected):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("raw", data=noise(*[5] * len(axes))).attrs["element_size_um"] = [4, 2, 1]
+    assert vp.open(tmp_path / "a.h5", axes=axes).voxel_size == expected

@@ -231,3 +231,45 @@ def test_a_replaced_file_changes_the_identity(path):
     assert volume.identity() == before
     tifffile.imwrite(path, noise(5, 8, 9) + 1)
     assert volume.identity() != before
+
+
+def test_each_page_is_decoded_by_its_own_tags(path):
+    voxels = noise(12, 20, 30)
+    with tifffile.TiffWriter(path) as writer:
+        for z, plane in enumerate(voxels):
+            writer.write(plane, metadata=None, compression="zlib" if z == 3 else None)
+    np.testing.assert_array_equal(vp.open(path).read(), voxels)
+
+
+def test_a_page_of_another_type_is_not_read_like_the_first(path):
+    with tifffile.TiffWriter(path) as writer:
+        for z in range(12):
+            writer.write(noise(20, 30, dtype="int16" if z == 3 else "uint16"), metadata=None)
+    with pytest.raises(vp.InputError, match="int16, which does not belong"):
+        vp.open(path).read()
+
+
+def test_a_last_axis_of_one_leaves_the_slices_along_z(path):
+    tifffile.imwrite(path, noise(6, 20, 30, 1))
+    assert (vp.open(path).axes, vp.open(path).shape) == ("czyx", (1, 6, 20, 30))
+
+
+def test_planes_that_may_be_slices_or_colours_get_a_warning(path, caplog):
+    tifffile.imwrite(path, noise(3, 20, 30), photometric="rgb", planarconfig="separate")
+    assert vp.open(path, axes="zyx").axes == "zyx"
+    assert not caplog.text
+    assert vp.open(path).axes == "cyx"
+    assert "axes='zyx'" in caplog.text
+
+
+def test_an_imagej_resolution_of_zero_is_refused(path):
+    tifffile.imwrite(path, noise(20, 30), imagej=True, resolution=((0, 1), (0, 1)), metadata={"unit": "um"})
+    with pytest.raises(vp.InputError, match="voxel_size="):
+        vp.open(path)
+
+
+@pytest.mark.parametrize("pixels, expected", [(20000, ((1, 0.5, 0.5), "micrometer")), (0, ((1, 1, 1), None))])
+def test_the_tags_calibrate_an_imagej_file_from_bio_formats(path, pixels, expected):
+    tags = {"resolution": [(pixels, 1)] * 2, "resolutionunit": "CENTIMETER"}
+    tifffile.imwrite(path, noise(5, 20, 30), imagej=True, metadata={"axes": "ZYX"}, **tags)
+    assert placement(vp.open(path))[::2] == expected

@@ -30,8 +30,10 @@ class FolderReader(Reader):
     """Files that fill a grid. Those at its far edges may be smaller than the first."""
 
     def __init__(self, path: str, grid: Arrangement, request: Request) -> None:
-        self._files = grid.files
-        self._first = first = _member(grid.files[0], replace(request, axes=None, pattern=None))
+        self._files, self._blocks = grid.files, grid.counts.keys() >= set("zyx")
+        self._first = first = _member(
+            grid.files[0], replace(request, axes=None, pattern=None, block=self._blocks)
+        )
         counts = _counts(grid, first, request)
         self._axes = "".join(axis for axis in ORDER if axis in first.axes or axis in counts)
         self._counts = [counts.get(axis, 1) for axis in self._axes]
@@ -72,7 +74,7 @@ class FolderReader(Reader):
         return self._files
 
     def _open(self, file: str) -> Reader:
-        return formats.open_file(file, "", Request(recalibrated=True), alone=True)[0]
+        return formats.open_file(file, "", Request(recalibrated=True, block=self._blocks), alone=True)[0]
 
     def _checked(self, number: int) -> Reader:
         member, first = self._open(self._files[number]), self._first
@@ -137,16 +139,9 @@ def open_glob(path: str, request: Request) -> list[Reader]:
 
 def open_list(files: Sequence[str], request: Request) -> list[Reader]:
     """Files in the order given, whatever their names."""
-    holders = places.ancestors(files[0])
-    shared = next((each for each in holders if all(file.startswith(f"{each}/") for file in files)), "/")
-    grid = Arrangement(list(files), {STACKED: len(files)}, {})
-    return [
-        FolderReader(
-            shared,
-            grid if request.pattern is None else naming.arrange(files, request.pattern),
-            request,
-        )
-    ]
+    given = Arrangement(list(files), {STACKED: len(files)}, {})
+    grid = given if request.pattern is None else naming.arrange(files, request.pattern)
+    return [FolderReader(places.shared_folder(files), grid, request)]
 
 
 def _open_files(path: str, files: list[str], request: Request, *, chosen: bool) -> list[Reader]:

@@ -36,9 +36,10 @@ class HDF5Reader(Reader):
 
     def __init__(self, file: str, inner: str, request: Request) -> None:
         with _opened(file) as root:
-            dataset = _dataset(root, file, inner)
-            self._file, self._name, path = file, dataset.name, file + dataset.name
-            _require_sources(dataset, file)
+            # Not the dataset's own name: behind a link to another file, that is its name there.
+            self._file, self._name = file, _dataset_name(root, file, inner)
+            dataset, path = root[self._name], f"{file}/{self._name}"
+            _require_sources(dataset, path, file if places.is_remote(file) else dataset.file.filename)
             with parsing(path):
                 grain, stated = Grain(dataset.shape or (), dataset.dtype, dataset.chunks), stated_by(dataset)
         super().__init__(path, *interpret(grain, stated, request, path))
@@ -62,12 +63,8 @@ def stated_by(dataset: Any) -> Stated:
     names = [tag["key"] for tag in tags] or found.get("axis_names") or [axis.label for axis in dataset.dims]
     stated = dialects.from_funlib(found, names)
     if "element_size_um" in found:  # z, y and x, even for a plane
-        count = sum(axis in "zyx" for axis in stated.axes or "") or dataset.ndim
-        sizes = found["element_size_um"][-count:]
-        if set(stated.axes or "") <= set("tczyx") and len(sizes) == count:
-            by_axis = dict(zip("zyx"[-count:], sizes, strict=True))
-            sizes = [by_axis.get(axis, 1) for axis in stated.axes or ""] or sizes
-        return replace(stated, scale=sizes, units="um")
+        sizes = np.ravel(found["element_size_um"]).tolist()
+        return replace(stated, scale=sizes * 3 if len(sizes) == 1 else sizes, units="um", zyx=True)
     if stated.scale is None and any(tag.get("resolution") for tag in tags):  # 0 means unknown
         units = [tag.get("unit") for tag in tags]
         return replace(stated, scale=[tag.get("resolution") or 1 for tag in tags], units=units)
@@ -91,28 +88,29 @@ def _opened(file: str) -> Iterator[Any]:
         yield stack.enter_context(root)
 
 
-def _dataset(root: Any, file: str, inner: str) -> Any:
+def _dataset_name(root: Any, file: str, inner: str) -> str:
     found = root.get(inner or "/")
     if hasattr(found, "shape"):
-        return found
+        return inner
     names: list[str] = []
-    (root if found is None else found).visititems(
-        lambda _, each: names.append(each.name[1:]) if getattr(each, "ndim", 0) >= 2 else None
+    group, prefix = (root, "") if found is None or not inner else (found, f"{inner}/")
+    group.visititems(
+        lambda name, each: names.append(prefix + name) if getattr(each, "ndim", 0) >= 2 else None
     )
     if found is None or not names:
         listing = f"; it has {', '.join(names[:12])}" if names else ""
         raise InputError(f"{file} has no dataset {inner or 'with two axes or more'}{listing}")
     if len(names) > 1:
         raise several_images(file, names)
-    return root[names[0]]
+    return names[0]
 
 
-def _require_sources(dataset: Any, file: str) -> None:
+def _require_sources(dataset: Any, path: str, file: str) -> None:
     """HDF5 reads the missing parts of a virtual dataset as its fill value."""
     for part in dataset.virtual_sources() if dataset.is_virtual else ():
         beside = os.path.join(os.path.dirname(file), part.file_name)
         if part.file_name != "." and not os.path.exists(beside):
-            raise InputError(f"{file}{dataset.name} has parts in {beside}, which does not exist")
+            raise InputError(f"{path} has parts in {beside}, which does not exist")
 
 
 def _plain(value: Any) -> Any:

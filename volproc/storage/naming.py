@@ -29,32 +29,34 @@ class Arrangement:
 
 def arrange(files: Sequence[str], pattern: str | None) -> Arrangement:
     """The grid that `pattern` finds in the names, or else that their numbers suggest."""
-    stems = [places.name(file).rpartition(".")[0].casefold() for file in files]
     if pattern is not None:
         return _by_pattern(files, _compiled(pattern))
+    stems = [name.rpartition(".")[0].casefold() for name in _names(files)]
     parts = [re.split(r"(\d+)", stem) for stem in stems]
     forms = Counter(tuple(each[::2]) for each in parts)
     usual, count = forms.most_common(1)[0]
     if count == 1 or len(set(stems)) == 1:  # nothing is numbered
         return Arrangement(list(files), {STACKED: len(files)}, {})
     if count < len(files):
-        odd = next(file for file, each in zip(files, parts, strict=True) if tuple(each[::2]) != usual)
+        named = {tuple(each[::2]) == usual: file for file, each in zip(files, parts, strict=True)}
+        glob = re.sub(r"\d+", "*", places.name(named[True]))
         raise InputError(
-            f"{odd} is not named like the {count} other files; choose the slices with a glob such as "
-            f"'{usual[0]}*', or {_AS_LIST}"
+            f"{named[False]} is not named like the {count} other files; choose the slices with a glob "
+            f"such as '{glob}', or {_AS_LIST}"
         )
     columns = {i: [int(each[i]) for each in parts] for i in range(1, len(parts[0]), 2)}
     varying = {i: column for i, column in columns.items() if len(set(column)) > 1}
     labelled = {m.lastgroup: varying[i] for i in varying if (m := _LABELS.search(parts[0][i - 1]))}
-    if all(map(_BLOCKS.search, stems)) and any(i for i in varying if parts[0][i - 1].endswith(("x", "y"))):
+    if all(map(_BLOCKS.search, stems)) and any(parts[0][i - 1].endswith(("x", "y")) for i in varying):
         return _by_pattern(files, _BLOCKS)
     # Beside the slice's number, a name may hold a time stamp or a stage position.
     unique = [i for i, column in varying.items() if len(set(column)) == len(files)]
     if unique and all(len(set(column)) == len(files) for column in labelled.values()):
         best = min(unique, key=lambda i: max(varying[i]) - min(varying[i]))
-        grid = _filled(files, {STACKED: varying[best]})
         label = _LABELS.search(parts[0][best - 1])
-        return Arrangement(grid.files, {STACKED + str(label.lastgroup if label else ""): len(files)}, {})
+        axis = str(label.lastgroup if label else "")
+        grid = _filled(files, {axis: varying[best]})
+        return Arrangement(grid.files, {STACKED + axis: len(files)}, grid.steps)
     if len(labelled) == len(varying) - 1 and "z" not in labelled:
         labelled["z"] = next(
             c for c in varying.values() if all(c is not other for other in labelled.values())
@@ -65,6 +67,15 @@ def arrange(files: Sequence[str], pattern: str | None) -> Arrangement:
             "each belongs with pattern=, as in 'z{z}_c{c}'. Tiles that overlap are for vp.open_tiles"
         )
     return _filled(files, {axis: labelled[axis] for axis in "tcz" if axis in labelled})
+
+
+def _names(files: Sequence[str]) -> list[str]:
+    """With their folders, if those are all that tells some of them apart."""
+    names = [places.name(file) for file in files]
+    if len(set(names)) == len(set(files)):
+        return names
+    shared = places.shared_folder(files)
+    return [file.removeprefix(shared) for file in files]
 
 
 def _compiled(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
@@ -86,7 +97,8 @@ def _compiled(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
 def _by_pattern(files: Sequence[str], pattern: re.Pattern[str]) -> Arrangement:
     groups = {name.lower(): number for name, number in pattern.groupindex.items()}
     groups = groups or {axis: i + 1 for i, axis in enumerate(("z", "yx", "zyx")[pattern.groups - 1])}
-    found = {file: match for file in files if (match := pattern.search(places.name(file)))}
+    named = zip(files, _names(files), strict=True)
+    found = {file: match for file, name in named if (match := pattern.search(name))}
     if not found:
         raise InputError(f"pattern '{pattern.pattern}' matches none of the files, such as {files[0]}")
     for file, match in found.items():
@@ -125,14 +137,14 @@ def _cells(spans: list[Sequence[int]]) -> Iterator[tuple[int, ...]]:
 
 def _missing(cells: dict[tuple[int, ...], str], cell: tuple[int, ...], before: list[str]) -> str:
     """Names the absent file after the model of a present one, if the names show which numbers change."""
-    folder, _, model = (before or list(cells.values()))[-1].rpartition("/")
+    model = (before or list(cells.values()))[-1]
     parts = re.split(r"(\d+)", model)
-    named = {place: re.split(r"(\d+)", places.name(file)) for place, file in cells.items()}
+    named = {place: re.split(r"(\d+)", file) for place, file in cells.items()}
     for axis, number in enumerate(cell):
         for i in range(1, len(parts), 2):
             if all(len(each) == len(parts) and int(each[i]) == place[axis] for place, each in named.items()):
                 parts[i] = str(number).zfill(min(len(each[i]) for each in named.values()))
                 break
     name = "".join(parts)
-    absent = f"the file for {cell}" if name in map(places.name, cells.values()) else f"{folder}/{name}"
-    return f"{absent} is missing, next to {folder}/{model}; restore it, or {_AS_LIST}"
+    absent = f"the file for {cell}" if name in cells.values() else name
+    return f"{absent} is missing, next to {model}; restore it, or {_AS_LIST}"

@@ -11,7 +11,7 @@ import numpy as np
 from volproc.errors import InputError
 from volproc.storage import dialects
 from volproc.storage.meta import Meta
-from volproc.storage.nodes import Json, Node
+from volproc.storage.nodes import Json, Node, read_node
 from volproc.storage.stated import Stated, parsing
 
 _COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
@@ -56,7 +56,7 @@ def stated_by(group: Node, level: int, array: Node) -> Stated:
         stated = dialects.stated_by(array, level, group.attributes)
         stated = replace(stated, axes=dialects.letters(axes) or stated.axes)
     channels = (group.ome.get("omero") or {}).get("channels")
-    return replace(stated, labels=True if "image-label" in group.ome else None, channels=channels)
+    return replace(stated, labels=_is_label(group) or None, channels=channels)
 
 
 def image_attributes(metas: Sequence[Meta], names: Sequence[str], kind: str, *, nested: bool) -> Json:
@@ -101,6 +101,15 @@ def displayed(meta: Meta) -> list[Json]:
         window |= {key: value for key, value in (channel.get("window") or {}).items() if value is not None}
         channels.append({"active": True} | channel | {"color": colour, "window": window})
     return channels
+
+
+def _is_label(group: Node) -> bool:
+    """The specification only recommends `image-label`; being listed among an image's labels is enough."""
+    if "image-label" in group.ome:
+        return True
+    folder, found, name = group.path.rpartition("/labels/")
+    listing = read_node(f"{folder}/labels", group.kind) if found else None
+    return listing is not None and name in map(str, listing.ome.get("labels") or ())
 
 
 def _composed(steps: list[Json], group: Node) -> tuple[list[float], list[float]]:

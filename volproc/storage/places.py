@@ -6,7 +6,7 @@ import importlib.util
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,11 @@ def ancestors(path: str) -> list[str]:
     while (path := path.rpartition("/")[0]) and not path.endswith(":/"):
         found.append(path)
     return found
+
+
+def shared_folder(paths: Sequence[str]) -> str:
+    """The innermost folder that holds all of `paths`."""
+    return next((each for each in ancestors(paths[0]) if all(p.startswith(f"{each}/") for p in paths)), "/")
 
 
 def holds(outer: str, inner: str) -> bool:

@@ -30,6 +30,7 @@ class Stated:
     translation: Sequence[Any] | None = None
     units: Sequence[Any] | str | None = None
     corner: bool = False  # whether `translation` names the corner of voxel 0, and not its centre
+    zyx: bool = False  # whether `scale` ends with z, y and x, however the axes are stored
     labels: bool | None = None
     channels: Sequence[dict[str, Any]] | None = None
 
@@ -52,6 +53,9 @@ class Request:
     pattern: str | None = None
     recalibrated: bool = False  # the caller has a voxel size, so an impossible one in the file does no harm
     again: bool = False  # the volume was opened before, and its files were checked then
+    block: bool = (
+        False  # the file is a 3D block, so planes that only tifffile's guess made colours are slices
+    )
     warnings: list[str] = field(default_factory=list, compare=False)
 
 
@@ -87,11 +91,12 @@ def interpret(grain: Grain, stated: Stated, request: Request, owner: str) -> tup
     """The volume's `Meta`, and its axes as stored. An axis of length 1 that has no place is a `-`."""
     _check(grain, owner)
     with parsing(owner):
-        own = _own_axes(grain.shape, stated, owner)
+        own = _own_axes(grain.shape, stated, request, owner)
         stored = (
             _complete(own, grain.shape, owner) if request.axes is None else _given(request.axes, own, owner)
         )
-        if request.axes is None and len(own) > 2 and own[-1] == UNNAMED and grain.shape[-1] in (3, 4):
+        unnamed = stated.axes is None or stated.axes[-1] == UNNAMED
+        if request.axes is None and len(own) > 2 and unnamed and grain.shape[-1] in (3, 4):
             request.warnings.append(
                 f"{owner} does not name its axes, so shape {grain.shape} is read as {stored}. If the last "
                 f"axis holds colours, say so with axes={'tzyxc'[-len(own) :]!r}"
@@ -134,13 +139,16 @@ def _check(grain: Grain, owner: str) -> None:
         raise InputError(f"{owner} claims shape {grain.shape}, which no disk holds: its metadata is damaged")
 
 
-def _own_axes(shape: tuple[int, ...], stated: Stated, owner: str) -> str:
+def _own_axes(shape: tuple[int, ...], stated: Stated, request: Request, owner: str) -> str:
     if stated.axes is not None and len(stated.axes) != len(shape):
         raise InputError(f"{owner} names {len(stated.axes)} axes, but its shape is {shape}")
     axes = stated.axes or UNNAMED * len(shape)
     numbers = stated.scale if stated.scale is not None else stated.translation
-    if set(axes) == {UNNAMED} and numbers is not None and 2 <= len(numbers) < len(shape):
-        return OTHER * (len(shape) - len(numbers)) + SPACE * len(numbers)
+    count = 0 if numbers is None else len(numbers)
+    # Fewer numbers than axes belong to the last ones, unless the user names as many spatial axes.
+    named = sum(axis in "zyx" for axis in str(request.axes or "").lower())
+    if set(axes) == {UNNAMED} and 2 <= count < len(shape) and count != named:
+        return OTHER * (len(shape) - count) + SPACE * count
     return axes
 
 
@@ -192,9 +200,11 @@ def _by_axis(values: Sequence[Any] | None, own: str, stored: str, owner: str) ->
 
 
 def _calibrated(meta: Meta, stated: Stated, own: str, stored: str, request: Request, owner: str) -> Meta:
-    scale, shift, units = (
-        _by_axis(values, own, stored, owner) for values in (stated.scale, stated.translation, stated.units)
-    )
+    shift, units = (_by_axis(values, own, stored, owner) for values in (stated.translation, stated.units))
+    if stated.zyx:
+        scale = dict(zip("xyz", reversed(stated.scale or ()), strict=False))
+    else:
+        scale = _by_axis(stated.scale, own, stored, owner)
     axes = meta.spatial_axes
     size = [float(scale.get(axis, 1)) for axis in axes]
     centre = [float(shift.get(axis, 0)) for axis in axes]

@@ -16,7 +16,7 @@ from volproc.errors import InputError
 from volproc.storage import ome_xml, places, tiff_tags
 from volproc.storage.reader import Reader, plane_chunk
 from volproc.storage.source import Index
-from volproc.storage.stated import UNNAMED, Grain, Request, Stated, coarser, interpret, parsing
+from volproc.storage.stated import OTHER, UNNAMED, Grain, Request, Stated, coarser, interpret, parsing
 from volproc.storage.tiff_pages import Opener, Tiff, opener, segment_shape
 
 T = TypeVar("T")
@@ -37,6 +37,10 @@ class _Series:
         with tiff.parsing():
             number, plane = (self.numbers[plane], 0) if len(self.numbers) > 1 else (self.numbers[0], plane)
             series = tiff.parsed.series[number].levels[self.level]
+            if series.dataoffset is None and series.kind == "uniform":
+                # tifffile has compared only a few pages, and would decode the others like the first.
+                tiff.parsed.pages.useframes = False
+                return tiff, tiff.parsed.pages.get(series[plane].index, cache=True), None
             if series.dataoffset is None:
                 return tiff, series[plane], None
             # ImageJ gives a stack over 4 GB one page, followed by the data of all.
@@ -181,6 +185,14 @@ def _plain_levels(opened: Opener, file: str, inner: str, path: str, request: Req
         stacked = len(numbers) > 1 and kinds == {(found[0].keyframe.shape, found[0].dtype, 1, False)}
         numbers = numbers if stacked and not inner else [_chosen(numbers, file, inner)]
         main = found[numbers[0]]
+        unnamed = main.kind == "shaped" and "axes" not in tiff.parsed.shaped_metadata[numbers[0]]
+    guessed = unnamed and main.axes.endswith("SYX")
+    if guessed and request.axes is None and not request.block:
+        request.warnings.append(
+            f"{file} says that its {main.shape[-3]} planes are colours, as tifffile does unless told "
+            f"otherwise, so they are read as channels. If they are slices, say so with "
+            f"axes={'tczyx'[-main.ndim :]!r}"
+        )
     lead = (len(numbers),) if len(numbers) > 1 else ()
     levels: list[Reader] = []
     for level, series in enumerate([main] if lead else main.levels):
@@ -191,17 +203,17 @@ def _plain_levels(opened: Opener, file: str, inner: str, path: str, request: Req
         _, page, offset = pages.page(opened, count - 1)
         tiff.require_stored(page)
         tiff.require_size((offset or 0) + key.nbytes * key.is_final)
+        axes = "Q" * len(lead) + (series.axes.replace("S", "Z") if guessed and request.block else series.axes)
         with parsing(file):
-            stated = tiff_tags.stated_by(
-                tiff.parsed, main.keyframe, _letters("Q" * len(lead) + series.axes, path)
-            )
+            stated = tiff_tags.stated_by(tiff.parsed, main.keyframe, _letters(axes, path))
         if not _added(levels, TiffReader(path, pages, key, (*lead, *series.shape), stated, request)):
             break
     return levels
 
 
 def _letters(axes: str, path: str) -> str:
-    letters = "".join(_AXES.get(axis, UNNAMED) for axis in axes)
+    # An unnamed axis after x is a pixel's only sample, and must not pass for z.
+    letters = "".join(_AXES.get(axis, UNNAMED) for axis in axes).replace(f"x{UNNAMED}", f"x{OTHER}")
     if letters.count("c") > 1:
         raise InputError(f"{path} has both channels and colours ({axes}); save it with channels only")
     return letters

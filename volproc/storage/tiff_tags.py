@@ -12,18 +12,27 @@ _PRINTED = 20  # micrometers; larger pixels are a printer's or a screen's, such 
 
 def stated_by(parsed: Any, key: Any, axes: str) -> Stated:
     """What the open file `parsed` states about an image with `axes`, of which `key` is a page."""
-    size = {axis: _pixel(key, tag) for axis, tag in (("x", "XResolution"), ("y", "YResolution"))}
-    if (imagej := parsed.imagej_metadata) is not None:
-        return _imagej(imagej, size, axes)
-    size = {axis: each * _MICROMETERS.get(int(key.resolutionunit), 0) for axis, each in size.items()}
-    if not all(0 < each < _PRINTED for each in size.values()) or _pixel(key, "XResolution") == 1:
+    scale = _MICROMETERS.get(int(key.resolutionunit), 0)
+    size = _pixel(key, scale)
+    measured = all(0 < each < _PRINTED for each in size.values()) and size["x"] != scale
+    imagej = parsed.imagej_metadata
+    if imagej is None and not measured:
         return Stated(axes)
-    return Stated(axes, [size.get(a, 1.0) for a in axes], None, ["um" if a in size else None for a in axes])
+    if imagej is None:
+        units = ["um" if axis in size else None for axis in axes]
+        return Stated(axes, [size.get(axis, 1.0) for axis in axes], None, units)
+    if "unit" in imagej:
+        return _imagej(imagej, _pixel(key), axes)
+    # Bio-Formats writes ImageJ's description without a unit, and a resolution of 0 if it knows none.
+    if measured and "spacing" not in imagej:
+        return _imagej(imagej | {"xunit": "um", "yunit": "um"}, size, axes)
+    return _imagej(imagej, {axis: each or 1.0 for axis, each in _pixel(key).items()}, axes)
 
 
-def _pixel(key: Any, tag: str) -> float:
-    pixels, length = key.tags.valueof(tag, (1, 1))
-    return length / pixels if pixels and length else 1.0
+def _pixel(key: Any, scale: int = 1) -> dict[str, float]:
+    """Its height and width, times `scale`. They are 0 if the resolution is."""
+    tags = {axis: key.tags.valueof(f"{axis.upper()}Resolution", (1, 1)) for axis in "yx"}
+    return {axis: length * scale / pixels if pixels else 0.0 for axis, (pixels, length) in tags.items()}
 
 
 def _imagej(info: dict[str, Any], size: dict[str, float], axes: str) -> Stated:
