@@ -203,6 +203,8 @@ def test_other_files_are_never_replaced(tmp_path, out):
     "lazy",
     [
         lambda name: dask.array.from_zarr(name) + 1,
+        lambda name: dask.array.from_zarr(name) + dask.array.from_zarr(write_zarr("other.zarr", VOXELS)),
+        lambda name: dask.array.from_zarr(write_zarr("other.zarr", VOXELS)) + dask.array.from_zarr(name),
         lambda name: dask.array.from_array(zarr.open(name), inline_array=True),
         lambda name: vp.open(name).to_funlib(),
         lambda name: tensorstore.open(

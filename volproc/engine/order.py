@@ -75,7 +75,7 @@ def require_within_limits(stage: Stage, output: str) -> None:
 def require_apart(operations: Sequence[Operation]) -> None:
     """No two operations share an output, none harms an input of another, and stored inputs are whole."""
     stored = [r for operation in operations for r in operation.inputs.values() if r.operation is None]
-    paths = list(dict.fromkeys(result.path for result in stored if result.path is not None))
+    paths = list(dict.fromkeys(store for result in stored for store in result.stores()))
     owners: dict[tuple[str, bool], Operation] = {}
     for operation in operations:
         destination = operation.destination

@@ -76,7 +76,7 @@ class Operation(ABC):
         return (result.operation for result in self.inputs.values() if result.operation is not None)
 
     def input_paths(self) -> list[str]:
-        return [result.path for result in self.inputs.values() if result.path is not None]
+        return [store for result in self.inputs.values() for store in result.stores()]
 
     def recipe(self, stages: Sequence[Stage]) -> Recipe:
         recipe = {

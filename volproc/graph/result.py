@@ -26,6 +26,10 @@ class Result(ABC):
     def identity(self) -> dict[str, Any]:
         """What stands for it in the recipe of whatever reads it."""
 
+    def stores(self) -> list[str]:
+        """All that reading it reads, and that no output may replace."""
+        return [] if self.path is None else [self.path]
+
     def require_finished(self) -> None:
         """Raise unless it can be read."""
         if self.operation is not None:

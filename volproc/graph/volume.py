@@ -177,6 +177,10 @@ class Volume(Result):
         elif (stored := self.origin.open(self.level).record()) is not None:
             Record.from_json(stored, self.path).require_complete(self.path)
 
+    def stores(self) -> list[str]:
+        others = self.origin.open(0).other_stores if isinstance(self.origin, Stored) else ()
+        return [*super().stores(), *others]
+
     def changed(self) -> bool:
         return self.origin.changed() if isinstance(self.origin, Stored) else super().changed()
 

@@ -20,7 +20,7 @@ from volproc.storage.stated import Grain, Request, Stated, interpret, parsing
 class ObjectReader(Reader):
     """An array that travels to the workers inside the pickle."""
 
-    def __init__(self, array: Any, stated: Stated, request: Request, path: str | None = None) -> None:
+    def __init__(self, array: Any, stated: Stated, request: Request, *stores: str | None) -> None:
         try:
             shape, dtype = (
                 tuple(map(int, array.shape)),
@@ -31,6 +31,7 @@ class ObjectReader(Reader):
                 f"cannot read a {type(array).__name__} of {array.dtype}, shape {array.shape}"
             ) from None
         grain = Grain(shape, dtype, _chunks(array))
+        path, self.other_stores = next(iter(stores), None), list(filter(None, stores[1:]))
         super().__init__(path, *interpret(grain, stated, request, path or "the array"))
         self.array = array
 
@@ -67,7 +68,7 @@ def open_object(source: Any, request: Request) -> Reader:
         if _is(source, "funlib.persistence", "Array"):
             placing = {key: list(getattr(source, key)) for key in ("voxel_size", "offset", "units", "types")}
             stated = dialects.from_funlib(placing, source.axis_names)
-            return ObjectReader(source.data, stated, request, _behind(source.data))
+            return ObjectReader(source.data, stated, request, *_behind(source.data))
         if _is(source, "tensorstore", "TensorStore"):
             return _from_tensorstore(source, request)
         if _is(source, "zarr", "Array"):
@@ -78,7 +79,7 @@ def open_object(source: Any, request: Request) -> Reader:
         if _is(source, "h5py", "Dataset"):  # in memory, and h5py objects cannot be pickled
             return ObjectReader(source[...], hdf5.stated_by(source), request)
         stated = Stated(dialects.letters(getattr(source, "dims", None)))  # xarray's names
-        return ObjectReader(source, stated, request, _behind(source))
+        return ObjectReader(source, stated, request, *_behind(source))
 
 
 def _from_tensorstore(array: Any, request: Request) -> Reader:
@@ -95,8 +96,8 @@ def _from_tensorstore(array: Any, request: Request) -> Reader:
     return ObjectReader(array.translate_to[0], stated, request, path)
 
 
-def _behind(array: Any) -> str | None:
-    """The store that a lazy array reads, so that no output replaces it. Pickling visits all that it holds."""
+def _behind(array: Any) -> list[str]:
+    """The stores that a lazy array reads, which no output may replace. Pickling visits all that it holds."""
     import cloudpickle
 
     found: list[str | None] = []
@@ -111,7 +112,7 @@ def _behind(array: Any) -> str | None:
 
     with open(os.devnull, "wb") as nowhere, suppress(Exception):  # the run reports what cannot be pickled
         Visitor(nowhere).dump(array)
-    return next(filter(None, found), None)
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def _store_of(array: Any) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ class Source(ABC):
 
     meta: Meta
     path: str | None  # absolute path or URL of the image; None for an object in memory
+    other_stores: Sequence[str] = ()  # which a lazy array reads besides `path`
     level: int = 0  # its place among the image's levels
 
     @abstractmethod

@@ -53,9 +53,7 @@ class Request:
     pattern: str | None = None
     recalibrated: bool = False  # the caller has a voxel size, so an impossible one in the file does no harm
     again: bool = False  # the volume was opened before, and its files were checked then
-    block: bool = (
-        False  # the file is a 3D block, so planes that only tifffile's guess made colours are slices
-    )
+    block: bool = False  # the file is a 3D block, so what only tifffile's guess made colours is slices
     warnings: list[str] = field(default_factory=list, compare=False)
 
 
