@@ -90,6 +90,7 @@ def test_a_rotation_is_not_ignored(tmp_path):
             ((40, 4, 4), (100, 2, 10), "nanometer"),
         ),
         ({"resolution": [40, 4, 4], "offset": [0, 0, 0]}, ((40, 4, 4), (20, 2, 2), None)),
+        ({"voxel_size": 4, "offset": [0, 4, 8]}, ((4, 4, 4), (2, 6, 10), None)),
         ({"voxel_size": [25, 9.8, 9.8]}, ((25, 9.8, 9.8), (0, 0, 0), None)),
         ({"scale": [4, 2, 1], "translation": [1, 2, 3], "unit": "µm"}, ((4, 2, 1), (1, 2, 3), "micrometer")),
         (
@@ -114,6 +115,12 @@ def test_attributes_place_a_zarr_array(tmp_path, attributes, expected):
 def test_a_voxel_size_of_two_numbers_makes_the_first_axis_channels(tmp_path):
     write_zarr(tmp_path, VOXELS, {"resolution": [4, 4]})
     assert vp.open(tmp_path).axes == "cyx"
+
+
+def test_levels_follow_a_voxel_size_of_one_number(tmp_path):
+    write_zarr(tmp_path / "a.zarr" / "s0", VOXELS, {"voxel_size": 4})
+    vp.run(vp.pyramid(tmp_path / "a.zarr", factors=[2]), workers=0, progress=False)
+    assert placement(vp.open(tmp_path / "a.zarr", level=1)) == ((8, 8, 8), (2, 2, 2), None)
 
 
 def test_a_group_of_s0_and_s1_is_an_image(tmp_path):

@@ -38,10 +38,10 @@ def stated_by(array: Node, level: int = 0, group: Json | None = None, finest: Js
 
 def from_funlib(attributes: Json, names: Any = None) -> Stated:
     """funlib and daisy name the corner of voxel 0; CellMap's `translation` is its centre."""
-    centre = _first(attributes, "translation", "translate")
+    centre, cube = _first(attributes, "translation", "translate"), attributes.get("voxel_size")
     return Stated(
         letters(names, attributes.get("types")),
-        _first(attributes, "voxel_size", "resolution", "scale"),
+        cube if type(cube) in (int, float) else _first(attributes, "voxel_size", "resolution", "scale"),
         _first(attributes, "offset") if centre is None else centre,
         attributes.get("units", attributes.get("unit")),
         corner=centre is None,

@@ -190,7 +190,8 @@ def _funlib_attributes(group: Node, array: Node, meta: Meta) -> Json:
     """A level's place, in the words that level 0, `array`, uses: other programs must read both alike."""
     finest = images.open_node(group, Request(recalibrated=True))[0].meta
     stated, seen = dialects.stated_by(array, 0, group.attributes), group.attributes | array.attributes
-    scale = stated.scale or [1] * len(stated.translation or meta.voxel_size)
+    scale: Any = stated.scale or 1
+    scale = scale if np.ndim(scale) else [scale] * len(stated.translation or meta.voxel_size)
     scale, shift = _carried(scale, stated.translation, finest, meta, corner=stated.corner)
     keys = [key for key in ("voxel_size", "resolution", "scale") if isinstance(seen.get(key), list)]
     attributes = {key: seen[key] for key in _NAMING if key in seen}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -142,7 +142,7 @@ def _own_axes(shape: tuple[int, ...], stated: Stated, request: Request, owner: s
         raise InputError(f"{owner} names {len(stated.axes)} axes, but its shape is {shape}")
     axes = stated.axes or UNNAMED * len(shape)
     numbers = stated.scale if stated.scale is not None else stated.translation
-    count = 0 if numbers is None else len(numbers)
+    count = len(numbers) if isinstance(numbers, Sized) else 0
     # Fewer numbers than axes belong to the last ones, unless the user names as many spatial axes.
     named = sum(axis in "zyx" for axis in str(request.axes or "").lower())
     if set(axes) == {UNNAMED} and 2 <= count < len(shape) and count != named:
