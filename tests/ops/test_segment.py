@@ -58,6 +58,17 @@ def test_a_mask_takes_its_voxels_from_true_labels_and_no_others(grid):
     assert len(np.unique(np.stack([found, truth])[:, found > 0], axis=1).T) == found.max()
 
 
+@pytest.mark.parametrize("flip", [(), (2,), (0, 1)])
+@pytest.mark.parametrize("last", [(1, 1, 1), (0, 1, 1)])
+def test_an_object_that_passes_through_a_masked_out_block_keeps_one_id(last, flip):
+    truth, mask = np.zeros((32, 32, 32), np.uint8), np.zeros((2, 2, 2), bool)
+    truth[8:20, 8:11, 8:24] = truth[8:20, 8:24, 21:24] = 1  # an L, well clear of the blocks' common edge
+    mask[0, 0, 0] = mask[last] = True
+    truth, mask = np.flip(truth, flip), np.flip(mask, flip)
+    found = segmented(truth, model=known(truth), block=16, halo=16, mask=mask)
+    np.testing.assert_array_equal(found, truth * np.kron(mask, np.ones((16, 16, 16), bool)))
+
+
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(("shape", "block"), [((64, 64, 64), 32), ((128, 128), 64)])
 def test_a_ball_on_the_corner_of_all_blocks_is_one_object(shape, block, model):

@@ -26,7 +26,7 @@ class Fragments:
     """
 
     core: Runs
-    rimmed: NDArray[np.uint32]  # the core and its rim, where neighbours are compared
+    labels: NDArray[np.uint32]  # core and halo, on which neighbours are compared
     table: Table
     extents: NDArray[np.int64]  # the box of all that was seen of each
 
@@ -39,7 +39,7 @@ def fragments(
 ) -> Fragments | None:
     """The objects in the `rimmed` part of `labels`, or None if there are none.
 
-    Voxels that are not `inside` belong to no object, but they stay in the rim: an object that a mask
+    Voxels that are not `inside` belong to no object, but they stay in `labels`: an object that a mask
     divides along a face is still one.
     """
     whole = Runs.of(labels)
@@ -52,7 +52,7 @@ def fragments(
     own = seen.within(core)
     columns = {"size": own.sizes, "seen": seen.sizes, "first": own.firsts, "box": own.boxes}
     table = {name: compact(column(count)[1:]) for name, column in columns.items()}
-    return Fragments(own, painted[rimmed], table, seen.boxes(count)[1:])
+    return Fragments(own, painted, table, seen.boxes(count)[1:])
 
 
 def adjacencies(ours: NDArray[Any], theirs: NDArray[Any], face: tuple[slice, ...] | None) -> Table:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -15,7 +14,7 @@ from volproc.graph.block import Block
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
 from volproc.ops.segment.predict import Predict
-from volproc.ops.segment.slabs import Slabs, Step, side
+from volproc.ops.segment.slabs import Slabs, Step, side, steps
 
 
 class Faces(Stage):
@@ -56,16 +55,13 @@ class Faces(Stage):
             record = None if other is None else self._predict.record(other)
             return None if record is None else record["sides"]
 
-        diagonals = self._predict.mask is not None and not self._predict.repeats_faces
         here = (0,) * len(self.grid.shape)
-        for step in itertools.product((-1, 0, 1), repeat=len(here)):
-            if step <= here or side(step) not in (sides(here) or ()):
+        for step, between in steps(len(here)).items():
+            if step < here or side(step) not in (sides(here) or ()):
                 continue
-            # Diagonal neighbours are linked through the blocks between them, unless those were masked out.
-            between = set(itertools.product(*((0, by) for by in step))) - {here, step}
-            if between and (not diagonals or all(sides(way) is not None for way in between)):
-                continue
-            if side(_back(step)) in (sides(step) or ()):
+            # A block sees only a part of those between, and so may have cut a slab that is not needed.
+            needed = not between or None in map(sides, between)
+            if needed and side(_back(step)) in (sides(step) or ()):
                 yield step
 
 

@@ -125,7 +125,7 @@ class Predict(_Reading):
 
     def slabs(self) -> Slabs:
         rim = self.segmenter.model.rim(self.segmenter.setting)
-        return Slabs(BlockFiles(self.folder / "slabs"), self.grid, rim)
+        return Slabs(BlockFiles(self.folder / "slabs"), self.grid, rim, rim if self.exact else self.halo)
 
     def patch(self, block: Block) -> Patch | None:
         if not self.repeats_faces:
@@ -149,7 +149,9 @@ class Predict(_Reading):
                 if found.table["size"].any():
                     values, repeats = found.core.stretches()
                     block.defer(partial(store.write, block.index, {"values": values, "repeats": repeats}))
-                sides = slabs.cut(block.index, found.rimmed)
+                # Copies of a block's outer voxels say nothing of its diagonal neighbours.
+                inside = None if self.repeats_faces else patch.inside
+                sides = slabs.cut(block.index, patch.crop, found.labels, inside)
                 if sides:
                     block.defer(partial(slabs.files.write, block.index, sides))
                 return {"sides": list(sides), "cut": self._cut_off(block, found.extents), **found.table}
