@@ -9,6 +9,8 @@ from skimage.measure import regionprops
 import volproc as vp
 from tests.scaled import interrupted, made, noise, ome_image, run
 from volproc.algorithms.cells import cells
+from volproc.algorithms.measuring import merged
+from volproc.graph.table import TableOperation
 
 LABELS = cells((20, 37, 30), diameter=9, keep=0.7)
 
@@ -115,6 +117,38 @@ def test_a_file_of_the_user_is_replaced_only_when_asked(tmp_path):
         run(vp.measure(LABELS, path))
     assert path.read_text() == "mine"
     assert len(made(vp.measure(LABELS, path), overwrite=True).read()) == len(np.unique(LABELS)) - 1
+
+
+def test_a_file_of_the_user_at_the_path_of_an_unfinished_table_is_kept(tmp_path, small_blocks):
+    table = vp.measure(LABELS[0], path := tmp_path / "cells.csv")
+    with interrupted(after=5):
+        run(table)
+    path.write_text("mine")
+    with pytest.raises(vp.InputError, match="overwrite"):
+        run(table)
+    assert path.rename(tmp_path / "mine.csv").read_text() == "mine"
+    assert run(table).computed == 3 * 3 - 5
+
+
+def test_a_file_that_the_user_saves_during_the_run_is_kept(tmp_path, monkeypatch):
+    path = tmp_path / "cells.csv"
+    monkeypatch.setattr("volproc.ops.measure.merged", lambda parts: path.write_text("mine") and merged(parts))
+    with pytest.raises(vp.VolprocError, match="move it away"):
+        run(vp.measure(LABELS, path))
+    assert path.read_text() == "mine"
+
+
+def test_a_run_that_stops_just_after_writing_the_table_knows_it_as_its_own(tmp_path, monkeypatch):
+    table, write = vp.measure(LABELS, tmp_path / "cells.csv"), TableOperation.write
+
+    def stopping(*arguments):
+        write(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(TableOperation, "write", stopping)
+        run(table)
+    assert run(table).computed == 0 and len(table.read())
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import IO, Any
 
 from volproc.errors import InputError
 from volproc.graph.record import Record
-from volproc.storage.files import file_digest, read_json, write_json
+from volproc.storage.files import file_digest, read_json, replacing, write_json
 from volproc.storage.output import Output
 
 LEVELS = "levels.volproc"  # the work folder of levels added in place, inside their image's
@@ -110,21 +112,36 @@ class FileDestination(Destination):
         self.path = os.path.abspath(os.path.expanduser(out))
 
     def read_record(self) -> Record | None:
-        stored = read_json(self.work_folder() / "record.json")
+        stored = read_json(self._record_path())
         if stored is None:
             return None
         record = Record.from_json(stored, self.path)
-        # A finished file that was deleted or edited is no longer the one on record.
-        if record.complete and not (self.occupied() and file_digest(self.path) == stored.get("digest")):
-            return None
-        return record
+        # A file that was deleted, edited or put there by someone else is not the one on record.
+        return record if self._holds(stored) or not (record.complete or self.occupied()) else None
 
     def write_record(self, record: Record) -> None:
         digest = file_digest(self.path) if record.complete else None
-        if not record.complete:
-            Path(self.path).unlink(missing_ok=True)  # with no record of its own, it would pass for current
+        if not record.complete and self._holds(read_json(self._record_path())):
+            Path(self.path).unlink()  # with no record of its own, it would pass for current
         Path(self.path).parent.mkdir(parents=True, exist_ok=True)
-        write_json(self.work_folder() / "record.json", record.to_json() | {"digest": digest})
+        write_json(self._record_path(), record.to_json() | {"digest": digest})
+
+    @contextmanager
+    def writing(self) -> Iterator[IO[bytes]]:
+        """Open the file. Its digest is recorded before it appears, so that it is known after a kill."""
+        with replacing(Path(self.path)) as file:
+            yield file
+            file.flush()
+            stored = read_json(self._record_path())
+            if self.occupied() and not self._holds(stored):
+                raise InputError(f"{self.path} was put there during the run; move it away, and run again")
+            write_json(self._record_path(), stored | {"digest": file_digest(file.name)})
+
+    def _record_path(self) -> Path:
+        return self.work_folder() / "record.json"
+
+    def _holds(self, stored: Any) -> bool:
+        return bool(stored) and os.path.isfile(self.path) and file_digest(self.path) == stored.get("digest")
 
     def occupied(self) -> bool:
         return os.path.lexists(self.path)
@@ -136,7 +153,7 @@ class FileDestination(Destination):
             raise InputError(f"{self.path} is an input of this run; choose another output")
 
     def remove(self) -> None:
-        (self.work_folder() / "record.json").unlink(missing_ok=True)
+        self._record_path().unlink(missing_ok=True)
         Path(self.path).unlink(missing_ok=True)
 
 

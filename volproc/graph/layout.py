@@ -77,7 +77,7 @@ class Placement:
         with replacing(Path(path)) as file:
             self.picture().save(file, "PNG")
 
-    def write(self, path: Path) -> None:
+    def encoded(self) -> bytes:
         head = {_KEY: FORMAT, "axes": self.axes, "unit": self.unit, "voxel_size": self.voxel_size.tolist()}
         columns = zip(
             self.paths, self.shapes.tolist(), self.stage.tolist(), self.positions.tolist(), strict=True
@@ -92,7 +92,7 @@ class Placement:
         parts = [f'"{key}": {json.dumps(value)}' for key, value in (head | {"elastic": self.elastic}).items()]
         for key, rows in lists.items():
             parts.append(f'"{key}": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n ]")
-        write_bytes(path, ("{\n " + ",\n ".join(parts) + "\n}\n").encode())
+        return ("{\n " + ",\n ".join(parts) + "\n}\n").encode()
 
     @classmethod
     def read(cls, path: str) -> Placement:

@@ -15,7 +15,6 @@ from volproc.errors import InputError
 from volproc.graph.destination import FileDestination
 from volproc.graph.operation import Operation
 from volproc.graph.result import Result
-from volproc.storage.files import replacing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,6 +25,8 @@ _SUFFIXES = (".parquet", ".pq", ".csv")
 
 class TableOperation(Operation):
     """An operation that writes a table, as Parquet or CSV by its suffix."""
+
+    destination: FileDestination
 
     def __init__(self, out: str | os.PathLike[str], inputs: Mapping[str, Result | None]) -> None:
         destination = FileDestination(out)
@@ -44,7 +45,7 @@ class TableOperation(Operation):
 
         about = {"volproc_format": str(FORMAT), "unit": unit or ""}
         table = pa.table(dict(columns), metadata=about)
-        with replacing(Path(self.destination.path)) as file:
+        with self.destination.writing() as file:
             # pyarrow writes integers digit for digit, and quotes every name in the header.
             (csv.write_csv if self.suffix == ".csv" else parquet.write_table)(table, file)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -73,6 +72,7 @@ def register(
 
 class Registration(Operation):
     name = "register"
+    destination: FileDestination
     picture: str | None = None  # drawn as soon as the layout is there, which may be days before the fusion
 
     def __init__(self, scene: Scene, out: str | os.PathLike[str], elastic: bool | str) -> None:
@@ -124,7 +124,8 @@ class Registration(Operation):
         if isinstance(stages[-1], FitMeshes):
             meshes, elastic = stages[-1].result()
             placement = replace(placement, meshes=meshes, elastic=elastic)
-        placement.write(Path(self.destination.path))
+        with self.destination.writing() as file:
+            file.write(placement.encoded())
         if self.picture is not None:
             placement.draw(self.picture)
         findings = placement.figures()
