@@ -34,3 +34,12 @@ def test_otsu_agrees_with_scikit_image(dtype):
 def test_values_that_are_not_finite_are_left_out():
     histogram = Histogram.of(np.array([np.nan, -np.inf, 1, 1, 5, np.inf]))
     assert (histogram.percentiles((0, 100)), histogram.otsu()) == ((1, 5), 1)
+
+
+@pytest.mark.parametrize(
+    "objects",
+    [[], [255] * 80, [100] * 70 + [200] * 10, range(130, 210), [*range(100, 130), 200]],
+    ids=["none", "binary", "flat", "crowded", "sparse"],
+)
+def test_a_background_of_zeros_is_not_taken_for_padding(objects):
+    assert Histogram.of(np.array([0] * 40 + list(objects), np.uint8)).unpadded() is None

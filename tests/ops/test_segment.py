@@ -261,6 +261,16 @@ def test_the_automatic_threshold_is_that_of_all_preprocessed_voxels_inside_the_m
     assert found.max() == 1
 
 
+@pytest.mark.parametrize("steps", [[], [(ndimage.gaussian_filter, {"sigma": 1, "output": float})]], ids=len)
+def test_padding_does_not_pull_the_automatic_threshold_below_the_background(steps, caplog):
+    spots = ball((96, 96), (30, 30), 9) | ball((96, 96), (60, 50), 9)
+    image = (np.random.default_rng(0).normal(300, 5, spots.shape) + 200 * spots).astype(np.uint16)
+    image[:, :12] = 0
+    found = segmented(image, model=vp.Threshold(), preprocess=steps, block=48, halo=5)
+    assert found.max() == 2 and ((found > 0) != spots).mean() < 0.01
+    assert "look like padding" in caplog.text
+
+
 def test_one_voxel_of_a_coarse_mask_has_all_the_blocks_that_it_covers_computed_and_no_others():
     mask, seen = np.zeros((1, 14), bool), []
     mask[0, 4] = True  # it covers voxels 29 to 35

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,20 @@ class Histogram:
         above = below[-1] - below[:-1]
         gap = mass[:-1] / below[:-1] - (mass[-1] - mass[:-1]) / above
         return float(values[np.argmax(below[:-1] * above * gap**2)])
+
+    def unpadded(self) -> Histogram | None:
+        """Without the zeros, if they are padding that Otsu's method would take for the background.
+
+        They are if it finds little else below its threshold, while what lies above is most of the voxels,
+        and is itself a noisy background with a bright minority.
+        """
+        values = self._values()
+        above = values > self.otsu()
+        zeros = self.counts[self.keys == _SIGN >> np.uint64(self.shift)].sum()
+        rest = replace(self, keys=self.keys[above], counts=self.counts[above])
+        count, dark = rest.counts.sum(), values[above] <= rest.otsu()
+        mistaken = self.counts[~above].sum() < min(2 * zeros, count) and values[above][0] > 0
+        return rest if mistaken and dark.sum() > 4 and rest.counts[dark].sum() > 0.75 * count else None
 
     def _narrowed(self, by: int) -> Histogram:
         """With `by` more bits dropped, equal keys joined, and then no more than `limit` bins."""

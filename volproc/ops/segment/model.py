@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -149,7 +150,7 @@ class Model(ABC):
     def statistics(self, histograms: Sequence[Histogram]) -> Statistics:
         """What it wants, from the histogram of each channel."""
         percentiles = [each.percentiles(self.percentiles) for each in histograms]
-        return Statistics(percentiles, histograms[0].otsu() if self.wants_threshold else None)
+        return Statistics(percentiles, _threshold(histograms[0]) if self.wants_threshold else None)
 
     def __call__(
         self, image: ArrayLike, voxel_size: float | Sequence[float] | None = None
@@ -174,6 +175,17 @@ class Model(ABC):
         statistics = self.statistics(patch.histograms()) if self.wants_statistics else Statistics()
         with contextmanager(self.load)(Setting(shape, sizes, self.halo(sizes), statistics)) as predict:
             return renumber(predict(patch), self.least_size(sizes))[0]
+
+
+def _threshold(histogram: Histogram) -> float:
+    if (unpadded := histogram.unpadded()) is None:
+        return histogram.otsu()
+    logging.getLogger("volproc").warning(
+        "the zeros look like padding, such as a fused volume's margin, so the automatic threshold "
+        "leaves them out; if they are the background, give threshold=%g",
+        histogram.otsu(),
+    )
+    return unpadded.otsu()
 
 
 def diameter_halo(diameter: float, voxel_size: tuple[float, ...]) -> tuple[int, ...]:
