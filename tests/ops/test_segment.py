@@ -288,3 +288,18 @@ def test_a_halo_too_small_for_the_objects_is_reported(tmp_path):
     truth = cells((40, 40))
     result = vp.segment(truth, tmp_path / "cells.zarr", model=known(truth), block=20, halo=2)
     assert "reach past the halo" in vp.run(result, workers=0, progress=False).findings[result.path][-1]
+
+
+def test_merging_any_overlap_does_not_excuse_a_watershed_from_its_halo(tmp_path):
+    image, options = render(cells((40, 40))), {"block": 20, "halo": 2, "merge": "any"}
+    result = vp.segment(image, tmp_path / "cells.zarr", model=vp.Watershed(19), **options)
+    assert "reach past the halo" in vp.run(result, workers=0, progress=False).findings[result.path][-1]
+    assert "larger than the halo" in vp.preview(image, model=vp.Watershed(19), **options).warnings[-1]
+
+
+@pytest.mark.parametrize("own_roi", [False, True])
+def test_a_whole_mask_that_is_stretched_over_a_region_is_pointed_out(tmp_path, own_roi):
+    source = vp.open(np.ones((16, 16), np.uint8), roi=np.s_[:8, :8])
+    mask = vp.open(np.ones((8, 8), bool), roi=np.s_[:4, :4]) if own_roi else np.ones((16, 16), bool)
+    plan = vp.plan(vp.segment(source, tmp_path / "cells.zarr", model=vp.Threshold(0), mask=mask))
+    assert ("stretched" in str(plan)) != own_roi

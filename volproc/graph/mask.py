@@ -92,6 +92,19 @@ class Mask:
         return inside
 
 
+def mask_notes(mask: Volume | None, source: Volume) -> list[str]:
+    """A mask of the whole volume, given for a region of it, would be squeezed into that region."""
+    if mask is None or (mask.meta.calibrated and source.meta.calibrated):
+        return []
+    cropped = [any(view.roi is not None for view in volume.views) for volume in (source, mask)]
+    if cropped != [True, False] or mask.meta.spatial_shape == source.meta.spatial_shape:
+        return []
+    return [
+        f"the whole mask is stretched over the roi of {source}, since they do not both state a voxel size; "
+        "if it covers more than that region, open it with a roi= of its own"
+    ]
+
+
 def surveyed(folder: Path) -> NDArray[np.bool_] | None:
     """What `Mask.survey` stored in `folder`, for `Stage.wanted`."""
     path = folder / "wanted.npy"

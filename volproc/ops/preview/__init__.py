@@ -89,7 +89,7 @@ def preview(
     boxes = bounding_boxes(seen, count) + [part.start for part in patch.crop]
     own, roi = np.setdiff1d(seen[patch.core], [0]), grid.roi(sample.index)
     # These models need not see an object whole, so they label little beyond the block.
-    exact = operation.merging.merge == "any" or segmenter.model.exact(segmenter.setting)
+    exact = operation.joins_any_size()
     sight = roi if exact else grid.roi(sample.index, segmenter.halo)
     small = (np.bincount(seen.ravel()) < operation.merging.min_size) & ~_runs_on(boxes, sight, grid)
     warnings = operation.notes()

@@ -90,6 +90,7 @@ Predict = Callable[[Patch], NDArray[Any]]
 class Model(ABC):
     """Base of the built-in models. They are pickled for the workers, so they hold only settings."""
 
+    built_in = True  # false for a user's function
     merge = "best"  # the default of `segment`
     min_size = 0  # its own least size of an object, which applies after merging
     needs = "cpu"  # the class of worker that runs it

@@ -12,6 +12,7 @@ import numpy as np
 from volproc.errors import InputError
 from volproc.graph import checks
 from volproc.graph.grid import Grid
+from volproc.graph.mask import mask_notes
 from volproc.graph.operation import VolumeOperation, grid_for
 from volproc.graph.stage import RESOURCES, Stage
 from volproc.graph.volume import Volume
@@ -105,11 +106,16 @@ class _Segment(VolumeOperation):
         relabel = Relabel(predict, agglomerate, Volume(self))
         return [stage for stage in (statistics, predict, faces, agglomerate, relabel) if stage]
 
+    def joins_any_size(self) -> bool:
+        """Whether no block needs to see an object whole. With "any", a function is taken at its word."""
+        model = self.segmenter.model
+        return model.exact(self.segmenter.setting) or (self.merging.merge == "any" and not model.built_in)
+
     def preflight(self) -> None:
         self.segmenter.model.preflight()
 
     def notes(self) -> list[str]:
-        segmenter, notes = self.segmenter, []
+        segmenter, notes = self.segmenter, mask_notes(self.segmenter.mask, self.segmenter.source)
         if segmenter.preprocess and not segmenter.halo_given:
             notes.append(
                 f"the default halo {segmenter.halo} leaves no room for preprocess; "
@@ -138,7 +144,7 @@ class _Segment(VolumeOperation):
         if (threshold := predict.statistics().threshold) is not None:
             findings.append(f"automatic threshold {threshold:g}")
         cut_off = agglomerate.cut_off() / max(len(boxes), 1)
-        if cut_off > _CUT_OFF and self.merging.merge == "best" and not predict.exact:
+        if cut_off > _CUT_OFF and not self.joins_any_size():
             findings.append(
                 f"warning: {cut_off:.0%} of the objects reach past the halo {self.segmenter.halo} of a block "
                 "that holds part of them, and may be wrong there; a halo of one diameter avoids that"

@@ -86,6 +86,8 @@ class Segmenter:
 class _Function(Model):
     """A user's callable as a model."""
 
+    built_in = False
+
     def __init__(self, function: Callable[..., Any], version: object) -> None:
         if isinstance(function, type) and issubclass(function, Model):
             raise InputError(f"model is the class {function.__name__}; call it: vp.{function.__name__}(...)")
