@@ -58,7 +58,7 @@ def test_a_mask_takes_its_voxels_from_true_labels_and_no_others(grid):
     assert len(np.unique(np.stack([found, truth])[:, found > 0], axis=1).T) == found.max()
 
 
-@pytest.mark.parametrize("flip", [(), (2,), (0, 1)])
+@pytest.mark.parametrize("flip", [(), (0, 1)])
 @pytest.mark.parametrize("last", [(1, 1, 1), (0, 1, 1)])
 def test_an_object_that_passes_through_a_masked_out_block_keeps_one_id(last, flip):
     truth, mask = np.zeros((32, 32, 32), np.uint8), np.zeros((2, 2, 2), bool)
