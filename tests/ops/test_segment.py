@@ -58,6 +58,17 @@ def test_a_mask_takes_its_voxels_from_true_labels_and_no_others(grid):
     assert len(np.unique(np.stack([found, truth])[:, found > 0], axis=1).T) == found.max()
 
 
+@pytest.mark.parametrize("flip", [(), (0, 1)])
+@pytest.mark.parametrize("last", [(1, 1, 1), (0, 1, 1)])
+def test_an_object_that_passes_through_a_masked_out_block_keeps_one_id(last, flip):
+    truth, mask = np.zeros((32, 32, 32), np.uint8), np.zeros((2, 2, 2), bool)
+    truth[8:20, 8:11, 8:24] = truth[8:20, 8:24, 21:24] = 1  # an L, well clear of the blocks' common edge
+    mask[0, 0, 0] = mask[last] = True
+    truth, mask = np.flip(truth, flip), np.flip(mask, flip)
+    found = segmented(truth, model=known(truth), block=16, halo=16, mask=mask)
+    np.testing.assert_array_equal(found, truth * np.kron(mask, np.ones((16, 16, 16), bool)))
+
+
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(("shape", "block"), [((64, 64, 64), 32), ((128, 128), 64)])
 def test_a_ball_on_the_corner_of_all_blocks_is_one_object(shape, block, model):
@@ -250,6 +261,16 @@ def test_the_automatic_threshold_is_that_of_all_preprocessed_voxels_inside_the_m
     assert found.max() == 1
 
 
+@pytest.mark.parametrize("steps", [[], [(ndimage.gaussian_filter, {"sigma": 1, "output": float})]], ids=len)
+def test_padding_does_not_pull_the_automatic_threshold_below_the_background(steps, caplog):
+    spots = ball((96, 96), (30, 30), 9) | ball((96, 96), (60, 50), 9)
+    image = (np.random.default_rng(0).normal(300, 5, spots.shape) + 200 * spots).astype(np.uint16)
+    image[:, :12] = 0
+    found = segmented(image, model=vp.Threshold(), preprocess=steps, block=48, halo=5)
+    assert found.max() == 2 and ((found > 0) != spots).mean() < 0.01
+    assert "look like padding" in caplog.text
+
+
 def test_one_voxel_of_a_coarse_mask_has_all_the_blocks_that_it_covers_computed_and_no_others():
     mask, seen = np.zeros((1, 14), bool), []
     mask[0, 4] = True  # it covers voxels 29 to 35
@@ -267,3 +288,18 @@ def test_a_halo_too_small_for_the_objects_is_reported(tmp_path):
     truth = cells((40, 40))
     result = vp.segment(truth, tmp_path / "cells.zarr", model=known(truth), block=20, halo=2)
     assert "reach past the halo" in vp.run(result, workers=0, progress=False).findings[result.path][-1]
+
+
+def test_merging_any_overlap_does_not_excuse_a_watershed_from_its_halo(tmp_path):
+    image, options = render(cells((40, 40))), {"block": 20, "halo": 2, "merge": "any"}
+    result = vp.segment(image, tmp_path / "cells.zarr", model=vp.Watershed(19), **options)
+    assert "reach past the halo" in vp.run(result, workers=0, progress=False).findings[result.path][-1]
+    assert "larger than the halo" in vp.preview(image, model=vp.Watershed(19), **options).warnings[-1]
+
+
+@pytest.mark.parametrize("own_roi", [False, True])
+def test_a_whole_mask_that_is_stretched_over_a_region_is_pointed_out(tmp_path, own_roi):
+    source = vp.open(np.ones((16, 16), np.uint8), roi=np.s_[:8, :8])
+    mask = vp.open(np.ones((8, 8), bool), roi=np.s_[:4, :4]) if own_roi else np.ones((16, 16), bool)
+    plan = vp.plan(vp.segment(source, tmp_path / "cells.zarr", model=vp.Threshold(0), mask=mask))
+    assert ("stretched" in str(plan)) != own_roi

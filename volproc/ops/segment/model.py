@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -89,6 +90,7 @@ Predict = Callable[[Patch], NDArray[Any]]
 class Model(ABC):
     """Base of the built-in models. They are pickled for the workers, so they hold only settings."""
 
+    built_in = True  # false for a user's function
     merge = "best"  # the default of `segment`
     min_size = 0  # its own least size of an object, which applies after merging
     needs = "cpu"  # the class of worker that runs it
@@ -149,7 +151,7 @@ class Model(ABC):
     def statistics(self, histograms: Sequence[Histogram]) -> Statistics:
         """What it wants, from the histogram of each channel."""
         percentiles = [each.percentiles(self.percentiles) for each in histograms]
-        return Statistics(percentiles, histograms[0].otsu() if self.wants_threshold else None)
+        return Statistics(percentiles, _threshold(histograms[0]) if self.wants_threshold else None)
 
     def __call__(
         self, image: ArrayLike, voxel_size: float | Sequence[float] | None = None
@@ -174,6 +176,17 @@ class Model(ABC):
         statistics = self.statistics(patch.histograms()) if self.wants_statistics else Statistics()
         with contextmanager(self.load)(Setting(shape, sizes, self.halo(sizes), statistics)) as predict:
             return renumber(predict(patch), self.least_size(sizes))[0]
+
+
+def _threshold(histogram: Histogram) -> float:
+    if (unpadded := histogram.unpadded()) is None:
+        return histogram.otsu()
+    logging.getLogger("volproc").warning(
+        "the zeros look like padding, such as a fused volume's margin, so the automatic threshold "
+        "leaves them out; if they are the background, give threshold=%g",
+        histogram.otsu(),
+    )
+    return unpadded.otsu()
 
 
 def diameter_halo(diameter: float, voxel_size: tuple[float, ...]) -> tuple[int, ...]:
