@@ -28,9 +28,9 @@ def evaluate(uphill_weights, tmp_path, monkeypatch):
     monkeypatch.setattr(compat, "workers_for", lambda *_, **__: 0)
     monkeypatch.chdir(tmp_path)
 
-    def call(image=IMAGE, **arguments):
+    def call(image=IMAGE, write_path="cells.zarr", **arguments):
         usual = {"model_kwargs": {"pretrained_model": str(uphill_weights)}, "eval_kwargs": EVAL}
-        return compat.distributed_eval(image, (40, 60), "cells.zarr", **usual | arguments)
+        return compat.distributed_eval(image, (40, 60), write_path, **usual | arguments)
 
     return call
 
@@ -57,6 +57,8 @@ def test_it_returns_a_bare_array_and_boxes_and_leaves_nothing_else(evaluate, tmp
     assert boxes == ndimage.find_objects(DISCS)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cells.zarr", "raw.zarr", "scratch"]
     assert not list((tmp_path / "scratch").iterdir())
+    evaluate(image, write_path="group.zarr/volumes/cells")
+    assert not list(tmp_path.glob("*.volproc"))
 
 
 @pytest.mark.cellpose

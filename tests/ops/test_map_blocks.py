@@ -51,6 +51,11 @@ def test_blocks_outside_the_mask_are_not_computed(tmp_path):
     assert np.array_equal(result.read(), IMAGE * np.kron(mask, np.ones((8, 8, 8), np.uint8)))
 
 
+def test_a_whole_mask_over_a_region_is_pointed_out(tmp_path):
+    region = vp.open(IMAGE, roi=(slice(0, 8),) * 3)
+    assert "stretched" in str(vp.plan(vp.map_blocks(region, tmp_path / "out.zarr", fn=abs, mask=IMAGE > 0)))
+
+
 @pytest.mark.parametrize(
     ("fn", "message"),
     [(lambda x: x / 2, "uint8"), (lambda x: x[1:], "spatial shape"), (lambda x: None, "one array")],

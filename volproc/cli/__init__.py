@@ -51,7 +51,8 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except click.UsageError as error:
             command = f"volproc {ctx.invoked_subcommand or ''}".strip()
-            _stop(f"{error.format_message()} See `{command} --help`.", REFUSED)
+            said = " ".join(map(str.strip, error.format_message().splitlines()))
+            _stop(f"{said}{'' if said.endswith(('.', '?')) else '.'} See `{command} --help`.", REFUSED)
         except (VolprocError, OSError) as error:
             if isinstance(error, BrokenPipeError):
                 raise

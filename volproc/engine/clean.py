@@ -49,4 +49,7 @@ def _clean(place: Place, db: str | None, whole: bool) -> None:
     saved.remove(folder, whole=whole)
     if whole:
         with contextlib.suppress(OSError):
-            folder.path.rmdir()
+            for empty in (folder.path, *folder.path.parents):  # up to that of the output's container
+                empty.rmdir()
+                if empty.suffix == ".volproc":
+                    break

@@ -15,7 +15,7 @@ from volproc.graph.block import Block
 from volproc.graph.calling import UserFunction
 from volproc.graph.custom import derived_meta
 from volproc.graph.grid import Grid
-from volproc.graph.mask import Mask, surveyed
+from volproc.graph.mask import Mask, mask_notes, surveyed
 from volproc.graph.operation import VolumeOperation, grid_for
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, open
@@ -95,6 +95,9 @@ class _MapBlocks(VolumeOperation):
 
     def stages(self) -> list[Stage]:
         return [_Map(self)]
+
+    def notes(self) -> list[str]:
+        return mask_notes(self.mask, self.source)
 
 
 class _Map(Stage):
