@@ -69,13 +69,26 @@ def test_a_grid_places_its_tiles(options, expected):
 
 @pytest.mark.parametrize(
     "name",
-    ["tile_X_{x:04d}_Y_{y:04d}.tif", "img_r{y:03d}_c{x:03d}.TIF", "x{x}00-y{y}00.tif", "Row{y}Col{x}.tif"],
+    [
+        "tile_X_{x:04d}_Y_{y:04d}.tif",
+        "img_r{y:03d}_c{x:03d}.TIF",
+        "x{x}00-y{y}00.tif",
+        "Row{y}Col{x}.tif",
+        "liver_20x_1_X-{x}_Y-{y}.tif",
+        "C1_r{y}_c{x}_z0.tif",
+    ],
 )
 def test_names_place_their_tiles(folder, name):
     tiffs(*(name.format(x=x, y=y) for x, y in ((1, 1), (2, 1), (1, 2))))
     tiles = vp.open_tiles(folder, overlap=0.2)
     by_value = {int(tile[0, 0]): at for tile, at in zip(tiles, tiles.positions.tolist(), strict=True)}
     assert by_value == {0: [0, 0], 1: [0, 16], 2: [8, 0]}
+
+
+def test_a_dash_that_only_some_names_have_is_a_minus(folder):
+    names = ["X-600_Y0.tif", "X-1200_Y0.tif", "X0_Y0.tif"]
+    tiffs(*names)
+    assert vp.open_tiles(names, overlap=0.2).positions[:, 1].tolist() == [16, 0, 32]
 
 
 def test_a_pattern_picks_one_channel_of_the_files(folder):

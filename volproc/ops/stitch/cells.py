@@ -49,10 +49,10 @@ def cells_of_grid(grid: Any, count: int) -> NDArray[Any]:
 def cells_of_names(paths: Sequence[str | None]) -> NDArray[Any] | None:
     """From names like tile_X_0001_Y_0000 or img_r02_c03. None if the names are not of that kind."""
     for spellings in _SPELLINGS:
-        found = [[_number(path or "", spelling) for path in paths] for spelling in spellings]
-        if None in found[1] or None in found[2]:
+        found = [_numbers(paths, spelling) for spelling in spellings]
+        if found[1] is None or found[2] is None:
             continue
-        cells = np.stack([_indices([number or 0 for number in numbers]) for numbers in found], 1)
+        cells = np.stack([_indices(numbers or [0] * len(paths)) for numbers in found], 1)
         seen: dict[tuple[int, ...], str | None] = {}
         for path, cell in zip(paths, map(tuple, cells), strict=True):
             if cell in seen:
@@ -69,12 +69,16 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple | range | np.ndarray)
 
 
-def _number(path: str, spelling: str) -> int | None:
-    """From the file's name or, as for an image in a container, from the folder above."""
-    for name in reversed(path.split("/")[-2:]):
-        if found := re.search(rf"(?<![a-z])(?:{spelling})(?:[_ =](-?\d{{1,12}})|-?(\d{{1,12}}))", name, re.I):
-            return int(found[1] or found[2])
-    return None
+def _numbers(paths: Sequence[str | None], spelling: str) -> list[int] | None:
+    """Each tile's number on one axis. Of several in a name, as in 20x_1_X3_Y4, the last that varies."""
+    pattern = re.compile(rf"(?<![a-z])(?:{spelling})([_ =]?)(-?\d{{1,12}})", re.I)
+    # The folder above counts too, as for an image in a container.
+    found = [pattern.findall("/".join((path or "").split("/")[-2:]))[::-1] for path in paths]
+    if not (choices := list(zip(*found, strict=False))):
+        return None
+    picked = next((choice for choice in choices if len(set(choice)) > 1), choices[0])
+    dashed = all(not gap and number.startswith("-") for gap, number in picked)  # X-1 beside X0 is negative
+    return [abs(int(number)) if dashed else int(number) for _, number in picked]
 
 
 def _indices(numbers: list[int]) -> NDArray[Any]:
