@@ -17,6 +17,8 @@ from volproc.algorithms.stitching.warping import Lookup, in_3d
 _BEST_PRECISION = 0.03  # voxels; no patch is trusted more, however clean
 _MIN_SCORE = 0.5
 _MAX_STRAY = 2.0  # voxels from what the neighbours say
+_UNEVEN = 0.15  # standard deviations of an image; a smaller difference in shading may be the specimen's
+_SHADED = 12  # voxels; along a thinner axis, a parabola would take the specimen with it
 _COARSEST = 96  # voxels along the longest axis at which the pyramid ends
 
 
@@ -31,7 +33,7 @@ class Patches:
 
 def refine_shift(a: Array, b: Array, shift: Array) -> tuple[Array, Array]:
     """Gauss-Newton from a displacement of under a voxel or so: the best common one, and its information."""
-    a, b = _smoothed(a), _smoothed(b)
+    a, b = _prepared(a, b)
     counts, eye = _counts(a.shape, 16), np.eye(a.ndim)
     for _ in range(8):
         step = _measure(a, b, along(shift, 0, a.ndim + 1), [np.zeros(n) for n in a.shape], counts)
@@ -51,7 +53,7 @@ def match_patches(a: Array, b: Array, shift: Array, stride: Array) -> Patches:
     centres = _centres(a.shape, counts)
     field = np.zeros((a.ndim, *counts), np.float32) + along(shift, 0, a.ndim + 1).astype(np.float32)
     for bins in _pyramid(np.array(a.shape)):
-        small_a, small_b = _smoothed(binned(a, bins)), _smoothed(binned(b, bins))
+        small_a, small_b = _prepared(binned(a, bins), binned(b, bins))
         finest = bins.max() == 1
         here = counts if finest else _counts(small_a.shape, np.maximum(stride / bins, 8))
         scale = along(bins, 0, a.ndim + 1).astype(np.float32)
@@ -83,9 +85,30 @@ def _pyramid(shape: Array) -> list[Array]:
     return levels
 
 
+def _prepared(a: Array, b: Array) -> tuple[Array, Array]:
+    """With less noise, and without shading if theirs differs: it would outweigh a faint specimen."""
+    a, b = _smoothed(a), _smoothed(b)
+    of_a, of_b = _shading(a), _shading(b)
+    spread_a, spread_b = a.std() + 1e-20, b.std() + 1e-20
+    if sum((x / spread_a - y / spread_b).var() for x, y in zip(of_a, of_b, strict=True)) > _UNEVEN**2:
+        return a - sum(of_a), b - sum(of_b)
+    return a, b
+
+
 def _smoothed(data: Array) -> Array:
     data = data - np.float32(data.mean())
     return ndimage.gaussian_filter(data / (np.abs(data).max() or 1), 1, radius=2)
+
+
+def _shading(data: Array) -> list[Array]:
+    """A parabola along each axis, through medians, which sparse objects do not move."""
+    parabolas, usual = [], 64 if data.ndim == 2 else 12  # samples along each axis of a plane
+    for axis in np.flatnonzero(np.greater_equal(data.shape, _SHADED)).tolist():
+        planes, at = np.moveaxis(data, axis, 0), np.arange(data.shape[axis])
+        few = planes[(..., *(slice(None, None, 1 + n // usual) for n in planes.shape[1:]))]
+        fit = np.polynomial.Polynomial.fit(at, np.median(few.reshape(len(at), -1), 1), 2)
+        parabolas.append(along(fit(at).astype(np.float32), axis, data.ndim))
+    return parabolas
 
 
 def _counts(shape: tuple[int, ...], stride: Array | int) -> tuple[int, ...]:
