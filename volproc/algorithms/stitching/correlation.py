@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 from scipy import fft, ndimage
 
@@ -9,6 +11,8 @@ from volproc.algorithms.stitching.sampling import Array, along
 
 _THINNEST = 4  # voxels of overlap, along any axis that has as many
 _FEWEST = 64  # voxels of overlap in all
+_SPOT = 24  # voxels across
+Twin = Callable[[Array, Array], Array | None]
 
 
 def best_shift(a: Array, b: Array, low: Array, high: Array) -> tuple[Array, float, float] | None:
@@ -31,6 +35,32 @@ def best_shift(a: Array, b: Array, low: Array, high: Array) -> tuple[Array, floa
     rivals = evidence * (evidence == ndimage.maximum_filter(evidence, 5))
     rivals[tuple(slice(max(at - 2, 0), at + 3) for at in peak)] = 0
     return low + peak + _vertex(score, peak), float(score[tuple(peak)]), float(rivals.max() / best)
+
+
+def is_dust(a: Array, b: Array, shift: Array, twins: Sequence[Twin]) -> bool:
+    """Whether a match rests on one spot, and that spot is on the camera.
+
+    The `twins` give, for a box of `a` and of `b`, what those pixels of the camera saw in the other tile.
+    """
+    whole = np.round(shift).astype(int)
+    begin, end = whole.clip(0), np.minimum(whole + b.shape, a.shape)
+    here, there = a[tuple(map(slice, begin, end))], b[tuple(map(slice, begin - whole, end - whole))]
+    products = _band_pass(here) * _band_pass(there)
+    peak = np.array(np.unravel_index(ndimage.uniform_filter(products, 5).argmax(), products.shape))
+    first, last = (peak - _SPOT // 2).clip(0), np.minimum(peak + _SPOT // 2, products.shape)
+    spot = tuple(map(slice, first, last))
+    if products[spot].sum() < 0.5 * products.sum():
+        return False
+    matched = _likeness(here[spot], there[spot])
+    return any(
+        (same := twin(at + first, at + last)) is not None and _likeness(own[spot], same) > 0.9 * matched
+        for own, at, twin in zip((here, there), (begin, begin - whole), twins, strict=True)
+    )
+
+
+def _likeness(a: Array, b: Array) -> float:
+    none = np.zeros(a.ndim, int)
+    return correlate(_band_pass(a), _band_pass(b), none, none)[0].item()
 
 
 def correlate(a: Array, b: Array, low: Array, high: Array) -> tuple[Array, Array]:

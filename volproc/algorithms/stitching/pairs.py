@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from volproc.algorithms.stitching.correlation import best_shift
+from volproc.algorithms.stitching.correlation import best_shift, is_dust
 from volproc.algorithms.stitching.patches import Patches, match_patches, refine_shift
 from volproc.algorithms.stitching.sampling import Array, binned, bins_for
-from volproc.algorithms.stitching.verdicts import certainty
+from volproc.algorithms.stitching.verdicts import certainty, is_plausible
 
 _SEARCH_VOXELS = 2**18
 _SEARCH_LENGTH = 256  # binned this far, a lens's distortion is about a voxel and does not blur the peak
@@ -55,11 +56,23 @@ def search(a: Image, b: Image, low: Array, high: Array) -> Match | None:
         bins = fine * more
         small_a, small_b = (binned(image, more) for image in images)
         found = best_shift(small_a, small_b, (low - origin) // bins, -((origin - high) // bins))
-        if found and (best is None or certainty(*found[1:]) > certainty(best.score, best.rivalry)):
-            best = Match(origin + found[0] * bins, found[1], found[2], 1 / bins**2)
-        if best and certainty(best.score, best.rivalry) > _CONVINCING:
+        if found is None:
+            continue
+        shift, score, rivalry = found
+        twins = partial(_box, b, begin_a, bins), partial(_box, a, begin_b, bins)
+        if is_plausible(score, rivalry) and is_dust(small_a, small_b, shift, twins):
+            rivalry = 1.0
+        if best is None or certainty(score, rivalry) > certainty(best.score, best.rivalry):
+            best = Match(origin + shift * bins, score, rivalry, 1 / bins**2)
+        if certainty(best.score, best.rivalry) > _CONVINCING:
             break
     return best
+
+
+def _box(image: Image, origin: Array, bins: Array, begin: Array, end: Array) -> Array | None:
+    """A box that is counted in bins from `origin`. None if the image ends before it does."""
+    begin, end = origin + begin * bins, origin + end * bins
+    return image.read(begin, end, bins) if (end <= image.shape).all() else None
 
 
 def refine(a: Image, b: Image, match: Match) -> Match:
