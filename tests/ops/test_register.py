@@ -91,6 +91,33 @@ def test_warps_close_the_seams(seed, options):
     assert rms(seam_error(truth, vp.Layout("layout.json").place)) < 0.3
 
 
+def test_shading_does_not_hide_the_warp_of_a_faint_specimen():
+    arrays, truth, _ = simulate(kind="texture", warp=3, **FLAT)
+    shading = 1 - 0.2 * np.square(np.indices(FLAT["shape"]) / 80 - 1).sum(0)
+    layout = registered(as_staged([(3000 + a) * shading for a in arrays], truth))
+    assert rms(seam_error(truth, layout.place)) < 0.3
+
+
+def test_links_that_disagree_only_by_the_warps_are_kept():
+    arrays, truth, _ = simulate(7, warp=5, **FLAT)
+    rigid = registered(as_staged(arrays, truth), "rigid.json", elastic=False)
+    assert "inconsistent" in {link["status"] for link in rigid.links}
+    layout = registered(as_staged(arrays, truth))
+    assert "inconsistent" not in {link["status"] for link in layout.links}
+    assert rms(seam_error(truth, layout.place)) < 0.3
+
+
+@pytest.mark.parametrize("on_camera", [True, False])
+def test_one_speck_links_two_blank_tiles_unless_it_is_dust_on_the_camera(on_camera):
+    specks = np.zeros((2, 160, 160))
+    specks[0, 70, 140] = specks[1, 80, 30] = 1
+    specks = ndimage.gaussian_filter(specks[::-1] * on_camera + specks, (0, 3, 3))
+    arrays = np.random.default_rng(0).normal(200 - 5000 * specks, 1)
+    layout = registered(vp.open_tiles(list(arrays), grid=(1, 2), overlap=0.25), elastic=False)
+    assert_at(layout, [(0, 0), (0, 120) if on_camera else (-10, 110)], 0.1)
+    assert layout.unlinked == [0, 1] * on_camera
+
+
 @pytest.mark.slow
 def test_warps_undo_the_lens_of_large_colour_tiles():
     arrays, truth = made.through_a_lens(np.stack([skimage.data.grass()] * 3), shape=(900, 1200), corner=10)
@@ -123,14 +150,15 @@ def test_a_tile_with_nothing_in_it_stays_put_and_is_reported(blank):
 
 
 @pytest.mark.parametrize(("period", "status"), [(14, "ambiguous"), (None, "inconsistent")])
-def test_a_link_that_is_confident_and_wrong_is_dropped_and_reported(period, status):
+@pytest.mark.parametrize("elastic", [False, True])
+def test_a_link_that_is_confident_and_wrong_is_dropped_and_reported(period, status, elastic):
     corners = [(0, 0), (2, 118), (121, 1), (119, 122)]
     arrays = [tile.read() for tile in cut(texture(290, 290), corners, (160, 160))]
     pattern = 4 * texture(110, 60)[::-1]
     if period:
         pattern = np.tile(pattern[:, :period], 5)[:, :60]
     arrays[0][:110, -60:], arrays[1][:110, :60] = pattern, pattern
-    layout = registered(vp.open_tiles(arrays, grid=(2, 2), overlap=0.25), elastic=False)
+    layout = registered(vp.open_tiles(arrays, grid=(2, 2), overlap=0.25), elastic=elastic)
     assert_at(layout, corners)
     assert [(link["tiles"], link["status"]) for link in layout.links if link["status"] != "kept"] == [
         ([0, 1], status)

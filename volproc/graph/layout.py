@@ -50,6 +50,11 @@ class Placement:
         linked = {tile for link in self.links if link["status"] == "kept" for tile in link["tiles"]}
         return [tile for tile in range(len(self.paths)) if tile not in linked]
 
+    def place(self, tile: int, points: NDArray[Any]) -> NDArray[Any]:
+        if (mesh := self.meshes[tile]) is not None:
+            points = points + displacement(mesh, self.shapes[tile], points)
+        return self.positions[tile] + points * self.voxel_size
+
     def figures(self) -> list[str]:
         """How well the tiles fit, in a sentence or two."""
         kept = [link for link in self.links if link["status"] == "kept"]
@@ -179,9 +184,7 @@ class Layout(Result):
             raise InputError(f"there is no tile {i}: {self} has {len(found.paths)} (counted from 0)")
         if at.ndim != 2 or at.shape[1] != len(found.axes) or not np.isfinite(at).all():
             raise InputError(f"points must be finite, of shape (k, {len(found.axes)}); got shape {at.shape}")
-        if (mesh := found.meshes[i]) is not None:
-            at = at + displacement(mesh, found.shapes[i], at)
-        return found.positions[i] + at * found.voxel_size
+        return found.place(i, at)
 
     def to_fiji(self, out: str | os.PathLike[str]) -> None:
         """Write the positions as a TileConfiguration.txt, which has no place for warps."""

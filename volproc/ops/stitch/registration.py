@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from volproc.algorithms.stitching.mesh import node_points
 from volproc.algorithms.stitching.overlaps import grid_positions, offsets
 from volproc.algorithms.stitching.sampling import Array
 from volproc.algorithms.stitching.verdicts import STATUSES
@@ -124,6 +125,9 @@ class Registration(Operation):
         if isinstance(stages[-1], FitMeshes):
             meshes, elastic = stages[-1].result()
             placement = replace(placement, meshes=meshes, elastic=elastic)
+            for link in placement.links:
+                if link["status"] == "inconsistent" and _warps_explain(link, placement, self.scene.tolerance):
+                    link["status"] = "kept"
         placement.write(Path(self.destination.path))
         if self.picture is not None:
             placement.draw(self.picture)
@@ -167,6 +171,18 @@ def _links(pairs: Array, solved: BlockRecord) -> list[dict[str, Any]]:
         link["shift"] = shift.round(4).tolist() if found else None
         links.append(link | {"residual": round(float(residual), 4) if found else None})
     return links
+
+
+def _warps_explain(link: dict[str, Any], placement: Placement, tolerance: Array) -> bool:
+    """Whether the tiles are clearly warped, and so warped have the link's shift in part of their overlap."""
+    rigid, elastic = placement.elastic["rigid_error"], placement.elastic["elastic_error"]
+    if elastic is None or elastic > rigid / 2:
+        return False
+    (i, j), shift, shapes = link["tiles"], np.array(link["shift"]), placement.shapes
+    begin, end = shift.clip(0), np.minimum(shift + shapes[j], shapes[i])
+    points = begin + node_points(end - begin, np.full(len(shift), 12))
+    gaps = (placement.place(i, points) - placement.place(j, points - shift)) / placement.voxel_size
+    return bool((np.abs(gaps) <= tolerance / 2).all(1).mean() > 0.02)
 
 
 def _some(names: list[str]) -> str:
