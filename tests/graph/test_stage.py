@@ -93,3 +93,19 @@ def test_the_torch_task_equals_its_network_on_the_whole_volume(tmp_path):
     assert np.array_equal(
         vp.open(tmp_path / "out/objects.ome.zarr").read(), ndimage.label(probability > 0.5)[0]
     )
+
+
+def test_an_array_may_be_reused_once_it_is_written(tmp_path):
+    class Twice(vp.Stage):
+        def setup(self):
+            def process(block):
+                buffer = block.read(self.inputs[0])
+                block.write(self.outputs[0], buffer)
+                block.write(self.outputs[1], np.invert(buffer, out=buffer))
+
+            yield process
+
+    image = vp.open(IMAGE)
+    stage = Twice(inputs=[image], outputs=[image.like(tmp_path / name) for name in ("a.zarr", "b.zarr")])
+    vp.run(stage, **QUIET)
+    assert np.array_equal([output.read() for output in stage.outputs], [IMAGE, ~IMAGE])

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from volproc.errors import VolprocError
 
 
-def cast_exactly(data: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """A C-ordered copy as `dtype`. Floats may round to a narrower float; any other loss raises."""
+def cast_exactly(data: NDArray[Any], dtype: np.dtype[Any], *, copy: bool = True) -> NDArray[Any]:
+    """In C order, as `dtype`. Floats may round to a narrower float; any other loss raises."""
     if data.dtype.kind not in "biuf":
         raise VolprocError(f"got an array of {data.dtype}, but the output holds {dtype}")
     with np.errstate(invalid="ignore", over="ignore"):
-        cast = data.astype(dtype, order="C")
+        cast = data.astype(dtype, order="C", copy=copy)
         if data.dtype == dtype:
             return cast
         if data.dtype.kind == dtype.kind == "f":

@@ -83,9 +83,9 @@ class Block:
             expected = shape if meta.n_channels > 1 else shape[1:]
             raise VolprocError(f"got an array of shape {data.shape} for {volume}, but need {expected}")
         index = region_index(meta, self.time, roi)
-        # A copy, since the write happens while the caller's next block may reuse the array.
-        copy = cast_exactly(data, meta.dtype).reshape([part.stop - part.start for part in index])
-        self.defer(partial(level.write, index, copy))
+        # The write happens while the next block is computed.
+        data = cast_exactly(data, meta.dtype, copy=self._stage.reuses_arrays)
+        self.defer(partial(level.write, index, data.reshape([part.stop - part.start for part in index])))
 
     def defer(self, write: Callable[[], object]) -> None:
         """Have `write` called before the block is recorded, unless a newer run has taken over."""

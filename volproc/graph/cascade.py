@@ -123,6 +123,8 @@ def _piece(meta: Meta) -> tuple[int, ...]:
 
 
 class _Levels(Stage):
+    reuses_arrays = False
+
     def __init__(
         self, cascade: Cascade, part: _Pass, source: Volume, outputs: list[Volume], *, opens: bool
     ) -> None:

@@ -63,6 +63,7 @@ class Stage(ABC):
     reads_anywhere = False  # true if `Block.read` is given ROIs beyond the block's halo
     follows: Stage | None = None  # the stage before, if a block needs only the blocks that its halo touches
     reads_ahead = True  # whether a GPU worker may read the next block's inputs before it is asked
+    reuses_arrays = True  # whether an array may change after `Block.write`, which then has to copy it
     prefers_gpu = False  # true if it should have GPU workers where the run has any
     _binding: Binding | None = None
 

@@ -109,6 +109,8 @@ class _Split(Stage):
 
 
 class _Copy(Stage):
+    reuses_arrays = False
+
     def __init__(self, operation: _Convert, block: tuple[int, ...], split: _Split | None) -> None:
         self.split = split
         inputs, grid = [] if split else [operation.source], Grid.over(operation.source.meta, block)

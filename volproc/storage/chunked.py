@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import os
 import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -61,6 +63,10 @@ class ChunkedReader(Reader):
         ):
             raise self._gone()
         return data
+
+    def read_each(self, indices: Iterator[Index]) -> Iterator[NDArray[Any]]:
+        with ThreadPoolExecutor(4) as pool:  # a read within one chunk uses one core, or waits for one reply
+            yield from pool.map(self.read, indices)
 
     def record(self) -> dict[str, Any] | None:
         for path in dict.fromkeys((self.location, str(self.path))):

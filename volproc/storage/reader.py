@@ -69,14 +69,17 @@ class Reader(Source):
         order = sorted(range(data.ndim), key=lambda i: self.meta.axes.find(self.stored[i]))
         return np.ascontiguousarray(data.transpose(order), self.meta.dtype).reshape(shape)
 
+    def read_each(self, indices: Iterator[Index]) -> Iterator[NDArray[Any]]:
+        return map(self.read, indices)
+
     def identity(self) -> str:
         now = self.afresh() if self.afresh else self
         meta = now.meta
         facts = (meta.shape, meta.dtype.name, meta.axes, meta.voxel_size, meta.translation, meta.unit)
         digest = hashlib.sha256(repr(facts).encode())
         whole = now.in_memory() or math.prod(meta.shape) * meta.dtype.itemsize <= HASHED_WHOLE
-        for index in _slabs(meta) if whole else _samples(meta):
-            digest.update(now.read(index).data)
+        for part in map(now.read, _slabs(meta)) if whole else now.read_each(_samples(meta)):
+            digest.update(part.data)
         if not whole:  # a sample may miss the one slice that was taken again
             digest.update(repr([os.path.getsize(file) for file in now.files() if "://" not in file]).encode())
         return digest.hexdigest()[:32]

@@ -167,7 +167,7 @@ class _Resample(VolumeOperation):
 
 
 class _Sample(Stage):
-    reads_anywhere = True
+    reads_anywhere, reuses_arrays = True, False
 
     def __init__(self, operation: _Resample) -> None:
         self.options, self.method, self.placement = operation.options, operation.method, operation.placement()

@@ -19,6 +19,8 @@ from volproc.ops.segment.predict import Predict
 class Relabel(Stage):
     """Replaces each block's own ids with those of the objects."""
 
+    reuses_arrays = False
+
     def __init__(self, predict: Predict, agglomerate: Agglomerate, output: Volume) -> None:
         super().__init__(name="relabel", outputs=[output], block=predict.grid)
         self._predict, self._agglomerate = predict, agglomerate
