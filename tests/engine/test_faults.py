@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import random
 import signal
 import subprocess
@@ -225,6 +226,22 @@ def test_a_run_goes_on_when_its_scheduler_dies(tmp_path):
         children(run, "volproc.engine.scheduler")[0].kill()
         trace.untell("wait", "16_0_0")
         succeeds(run)
+    assert unbroken(tmp_path)
+
+
+@slow
+@pytest.mark.timeout(120)
+def test_a_last_block_that_daisy_never_hears_of_holds_nothing_up(tmp_path):
+    def last_words(image):
+        from volproc.engine.attempt import Attempt
+
+        commit = Attempt.commit
+        Attempt.commit = lambda *arguments: (commit(*arguments), time.sleep(0.5), os._exit(1))
+        return image
+
+    copied = vp.map_blocks(IMAGE, tmp_path / "copy.zarr", fn=last_words, version=1)
+    cells = vp.segment(copied, tmp_path / "cells.zarr", model=vp.Threshold(runs.THRESHOLD))
+    vp.run(cells, workers=1, progress=False)
     assert unbroken(tmp_path)
 
 

@@ -101,7 +101,7 @@ class Dispatcher:
             for task, links in phase.items()
         ]
         scheduler.start(self._pools.host, tasks)
-        ready, checked, stalled = 1, time.monotonic(), False
+        ready, checked, stalled, served = 1, time.monotonic(), False, set(phase)
         while not (heard := scheduler.hear(0.02)).get("ended"):
             if "error" in heard:
                 raise WorkersFailed(f"daisy cannot serve at {self._pools.host}: {heard['error']}")
@@ -110,6 +110,10 @@ class Dispatcher:
             ready = heard.get("ready", ready)
             stop = watch() or "died" in heard
             self._tend()
+            for task in [task for task in served if task.finished]:
+                if self._port is not None:
+                    served.remove(task)
+                    scheduler.drain(self._pools.host, self._port, self._name(task))
             if time.monotonic() - checked > STALLED / 2:
                 if not self._current():
                     raise Superseded(f"another run has taken over {self._lead.path}")

@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from volproc.engine.attempt import Attempt, Station
+from volproc.engine.scheduler import HUNG_UP, connect
 from volproc.errors import InputError
 from volproc.graph.grid import Grid
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
 # Seconds after which a worker gives up on a driver that it has never reached, and on one that it has.
 _UNREACHABLE, _OUT_OF_REACH = 30, 600
-_HUNG_UP = (OSError, RuntimeError)  # daisy raises either for a connection that has closed
 
 
 @dataclass(eq=False)
@@ -73,15 +73,9 @@ class Lanes:
             self._fatal(error)
 
     def _client(self) -> Any:
-        from daisy import v2 as daisy
-
         host, port = self._address
-        context = daisy.Context(hostname=host, port=port, task_id=self._name, worker_id=-1, logdir="")
-        try:
-            client = None if self.closed.is_set() else daisy.Client(context)
-        except _HUNG_UP:
-            client = None
-        if client is not None and client.connected:
+        client = None if self.closed.is_set() else connect(host, port, self._name)
+        if client is not None:
             self._reached, Lanes._patience = time.monotonic(), _OUT_OF_REACH
             return client
         if not self.closed.is_set() and time.monotonic() - self._reached > self._patience:
@@ -92,7 +86,7 @@ class Lanes:
         """Returns whether daisy gave a block. If so, the right to ask has been passed on."""
         given = False
         if not self.closed.is_set():
-            with contextlib.suppress(*_HUNG_UP), client.acquire_block() as block:  # the phase may have ended
+            with contextlib.suppress(*HUNG_UP), client.acquire_block() as block:  # the phase may have ended
                 if given := block is not None:
                     self._handle(block)
         self._reached = time.monotonic()

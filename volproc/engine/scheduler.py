@@ -1,12 +1,14 @@
 """daisy's server, in a process of its own: nothing but a signal can end one of its runs early.
 
 The driver sends a phase as a line of JSON. The process answers with its port, with daisy's counts
-as it goes, and with the end. It exits when the driver's end of the pipe closes.
+as it goes, and with the end. The driver names each task that the ledger shows to be finished.
+The process exits when the driver's end of the pipe closes.
 """
 
 from __future__ import annotations
 
 import base64
+import contextlib
 import json
 import math
 import os
@@ -23,6 +25,7 @@ from volproc.launch.processes import python_command, spawn
 if TYPE_CHECKING:
     from volproc.engine.target import Task
 
+HUNG_UP = (OSError, RuntimeError)  # daisy raises either for a connection that has closed
 _FEW_THREADS = {"OPENBLAS_NUM_THREADS": "1", "TOKIO_WORKER_THREADS": "2"}
 _PIPE = 99  # the descriptor on which the process answers
 _RETRIES = 2**30  # the ledger counts lost workers; two blocks that fail for good could hang daisy
@@ -42,6 +45,16 @@ def task_message(task: Task, name: str, links: list[str], timeout: float | None)
     }
 
 
+def connect(host: str, port: int, task: str) -> Any:
+    """A client of one task, or None if there is no answer. It has to go in the thread that made it."""
+    from daisy import v2 as daisy
+
+    with contextlib.suppress(*HUNG_UP):
+        client = daisy.Client(daisy.Context(hostname=host, port=port, task_id=task, worker_id=-1, logdir=""))
+        return client if client.connected else None
+    return None
+
+
 class Scheduler:
     """The driver's side."""
 
@@ -51,12 +64,14 @@ class Scheduler:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def start(self, host: str, tasks: list[dict[str, Any]]) -> None:
-        assert self._process.stdin is not None
-        try:
-            self._process.stdin.write(json.dumps({"host": host, "tasks": tasks}).encode() + b"\n")
-            self._process.stdin.flush()
-        except BrokenPipeError:
-            self._heard.put({"died": True})
+        self._send(host=host, tasks=tasks)
+
+    def drain(self, host: str, port: int, task: str) -> None:
+        """Have daisy finish a task that workers no longer serve, since the ledger holds all its blocks.
+
+        daisy still waits for a block if its worker recorded it, and then died or lost the connection.
+        """
+        self._send(host=host, port=port, task=task)
 
     def hear(self, seconds: float) -> dict[str, Any]:
         """The next message, or an empty one after `seconds`."""
@@ -70,6 +85,14 @@ class Scheduler:
         self._process.wait()
         assert self._process.stdin is not None
         self._process.stdin.raw.close()  # type: ignore[attr-defined]
+
+    def _send(self, **message: Any) -> None:
+        assert self._process.stdin is not None
+        try:
+            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+            self._process.stdin.flush()
+        except BrokenPipeError:
+            self._heard.put({"died": True})
 
     def _listen(self) -> None:
         assert self._process.stdout is not None
@@ -123,12 +146,26 @@ def _say(**message: Any) -> None:
     os.write(_PIPE, json.dumps(message).encode() + b"\n")
 
 
+def _drain(over: threading.Event, host: str, port: int, task: str) -> None:
+    pause = 0.5  # most phases end by themselves before it has passed
+    while not over.wait(pause):
+        pause, client = min(2 * pause, 30), connect(host, port, task)
+        with contextlib.suppress(*HUNG_UP):
+            while client is not None:
+                with client.acquire_block() as block:
+                    client = None if block is None else client
+
+
 def _serve() -> None:
-    phases: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    phases: queue.SimpleQueue[tuple[dict[str, Any], threading.Event]] = queue.SimpleQueue()
 
     def listen() -> None:
-        for line in sys.stdin.buffer:
-            phases.put(line)
+        # A driver that is killed may leave half a line.
+        for message in (json.loads(line) for line in sys.stdin.buffer if line.endswith(b"\n")):
+            if "tasks" in message:
+                phases.put((message, over := threading.Event()))
+            else:
+                threading.Thread(target=_drain, args=(over,), kwargs=message, daemon=True).start()
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
@@ -140,7 +177,7 @@ def _serve() -> None:
 
     daisy_logging.set_log_basedir(None)
     while True:
-        phase = json.loads(phases.get())
+        phase, over = phases.get()
         try:
             pipeline = _pipeline(phase["tasks"])
             daisy.run_blockwise(pipeline, progress=_Observer(), host=phase["host"], summary=False)
@@ -148,6 +185,7 @@ def _serve() -> None:
             _say(error=str(error))
         else:
             _say(ended=True)
+        over.set()
 
 
 if __name__ == "__main__":
