@@ -44,9 +44,6 @@ def test_a_stored_run_is_finished_without_computing_its_blocks_again(archive, tm
     for stop in STOPS:
         resumed = job(tmp_path / stop)
         assert vp.run(*resumed, **QUIET).computed == left[stop]
-        if stop in ("pairs", "patches"):  # a later release may measure the remaining ones a little better
-            assert np.mean(whole[0].read() == resumed[0].read()) > 0.99
-            continue
         for level in (0, 1):
             assert np.array_equal(*(vp.open(each[0].path, level=level).read() for each in (whole, resumed)))
         assert_frame_equal(whole[1].read(), resumed[1].read())
