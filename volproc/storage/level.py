@@ -86,7 +86,7 @@ def described(kind: str, grain: Grain, codec: str) -> Json:
     shape, chunks = list(grain.shape), list(grain.chunks or grain.shape)
     settings: Json = {"level": 1}
     if codec == "blosc":
-        # Blosc's own choice, 32 KiB, is slower and larger. Shuffling bits would enlarge real images by 15%.
+        # Blosc's own choice, 32 KiB, is slower. Shuffling bits makes real images up to a fifth larger.
         settings = {"cname": "zstd", "clevel": 1, "shuffle": 1, "blocksize": 2**18}
     zero = False if grain.dtype == bool else 0
     if kind == "n5":
