@@ -16,7 +16,7 @@ import zarr
 import volproc as vp
 from benchmarks.harness import measure, show
 from tests.services import Mongod
-from volproc.algorithms.fragments import compact
+from volproc.algorithms.segmentation.fragments import compact
 from volproc.graph.block import Block
 from volproc.graph.stage import Binding
 from volproc.ledger import DONE, Database, Row

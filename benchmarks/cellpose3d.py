@@ -12,8 +12,8 @@ import volproc as vp
 from benchmarks import contrib
 from benchmarks.harness import measure, show
 from tests import networks
-from volproc.algorithms.cells import cells, render
-from volproc.algorithms.seams import seam_score
+from volproc.algorithms.segmentation.cells import cells, render
+from volproc.algorithms.segmentation.seams import seam_score
 from volproc.graph.grid import Grid
 
 # cellpose.contrib misplaces its labels unless the block is larger than its halo, two diameters.

@@ -11,7 +11,7 @@ import numpy as np
 import tensorstore as ts
 
 from benchmarks.harness import measure, peer, show
-from volproc.algorithms.cells import cells, render
+from volproc.algorithms.segmentation.cells import cells, render
 
 SHAPE, CHUNK, STEPS, WORKERS = (512, 1024, 1024), 128, 3, 2
 BLOSC = {"cname": "zstd", "clevel": 1, "shuffle": "shuffle", "typesize": 2, "blocksize": 2**18}

@@ -16,8 +16,8 @@ SHAPE, VOXEL = (256, 512, 512), 0.7  # the target's voxel size, in source voxels
 TIMED = f"""
 import sys, time, numpy as np, volproc as vp
 from scipy import ndimage
-from volproc.algorithms.resampling import Resampler
-from volproc.algorithms.taps import taps_for
+from volproc.algorithms.resampling.resampler import Resampler
+from volproc.algorithms.resampling.taps import taps_for
 
 def grown(data):
     return [int(np.ceil(n / {VOXEL})) for n in data.shape]
@@ -29,7 +29,7 @@ def by_volproc(data):
     taps = [taps_for("linear", at, {VOXEL}, n) for at, n in zip(centres, data.shape)]
     return Resampler(lambda box: data[box][None], "linear", data.dtype)(taps)
 def scipy_to_zarr(source):
-    from volproc.storage.output import Output
+    from volproc.storage.zarr_n5.image_output import Output
     made, output = by_scipy(source.read()), Output("scipy.zarr")
     output.create_level(0, meta := output.fit(vp.open(made).meta, (128,) * 3))
     output.open_level(0, meta).write(tuple(slice(0, n) for n in made.shape), made)

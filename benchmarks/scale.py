@@ -11,7 +11,7 @@ import zarr
 from benchmarks.harness import measure, show
 from tests.services import Mongod
 from volproc.engine.inspection import entries
-from volproc.engine.locate import locate
+from volproc.engine.workfolder.locate import locate
 from volproc.ledger import DONE, Database, Row
 
 VOLPROC = [sys.executable, "-m", "volproc"]

@@ -91,7 +91,7 @@ def _examples():
     """Planes of (image, foreground, flow y, flow x), from a dense and a sparse volume."""
     from cellpose import dynamics
 
-    from volproc.algorithms.cells import cells, render
+    from volproc.algorithms.segmentation.cells import cells, render
 
     planes = []
     for seed, keep in enumerate([1.0, 0.4]):

@@ -82,7 +82,7 @@ def interrupted(*, after):
 def small_blocks(size=2048):
     """Make pyramids divide small volumes as they do huge ones: into many blocks and several stages."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("volproc.graph.cascade.BLOCK_BYTES", size)
-        patch.setattr("volproc.graph.cascade._ONE_PASS_BYTES", size)
-        patch.setattr("volproc.graph.cascade._LEAST_VOXELS", 1)
+        patch.setattr("volproc.ops.pyramid.passes.BLOCK_BYTES", size)
+        patch.setattr("volproc.ops.pyramid.passes._ONE_PASS_BYTES", size)
+        patch.setattr("volproc.ops.pyramid.passes._LEAST_VOXELS", 1)
         yield

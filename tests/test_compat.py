@@ -15,7 +15,7 @@ from tests.networks import balls, installed
 from volproc import compat
 from volproc.algorithms.labels import renumber
 from volproc.compat.arguments import workers_for
-from volproc.ops.segment.cellpose import Cellpose
+from volproc.ops.segment.models.cellpose.model import Cellpose
 
 DISCS = balls((80, 120), [(20, 20), (40, 60), (60, 100)])
 IMAGE = np.where(DISCS > 0, 200, 10).astype(np.uint8)

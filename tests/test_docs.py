@@ -10,7 +10,7 @@ import pytest
 
 import volproc as vp
 from tests import runs, tiles
-from volproc.algorithms.cells import cells, render
+from volproc.algorithms.segmentation.cells import cells, render
 from volproc.cli import main
 
 PAGES = [runs.ROOT / "README.md", *sorted(runs.ROOT.glob("docs/*.md"))]

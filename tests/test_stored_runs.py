@@ -19,7 +19,7 @@ from pandas.testing import assert_frame_equal
 import volproc as vp
 from tests import tiles
 from tests.runs import QUIET
-from volproc.engine.attempt import Attempt
+from volproc.engine.worker.attempt import Attempt
 
 ARCHIVES = Path(__file__).with_name("stored")
 STOPS = ("pairs", "patches", "fuse", "predict", "relabel", "measure")  # each after one block of that stage

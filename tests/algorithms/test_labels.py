@@ -4,7 +4,7 @@ from scipy import ndimage
 
 from tests.segmented import in_raster_order
 from volproc.algorithms.labels import Runs, bounding_boxes, components, renumber
-from volproc.algorithms.seams import SeamScore, seam_score
+from volproc.algorithms.segmentation.seams import SeamScore, seam_score
 
 
 @pytest.mark.parametrize(("ndim", "connectivity"), [(2, 1), (2, 2), (3, 1), (3, 2), (3, 3)])

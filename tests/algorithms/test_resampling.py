@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import resampled
-from volproc.algorithms.resampling import Resampler
-from volproc.algorithms.taps import inside, taps_for
+from volproc.algorithms.resampling.resampler import Resampler
+from volproc.algorithms.resampling.taps import inside, taps_for
 
 WIDTHS = [0.25, 0.4, 1, 1.3, 2, 3, 4.5, 20]
 

@@ -6,7 +6,7 @@ from PIL import Image
 from scipy import ndimage
 
 import volproc as vp
-from volproc.algorithms.cells import cells, render
+from volproc.algorithms.segmentation.cells import cells, render
 from volproc.cli import main
 
 IMAGE = render(cells((12, 40, 40), 10, keep=0.5))

@@ -1,6 +1,6 @@
 import pytest
 
-from volproc.engine.crew import Activity, Crew, WorkersFailed
+from volproc.engine.driver.jobs import Activity, Crew, WorkersFailed
 from volproc.launch.base import Ended, Launcher
 
 

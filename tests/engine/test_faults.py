@@ -182,12 +182,12 @@ def test_a_late_write_of_an_old_run_cannot_reach_the_new_one(tmp_path, db):
 
 
 def test_the_fence_refuses_the_writes_of_an_earlier_run(tmp_path):
-    from volproc.engine.folder import Superseded, WorkFolder
+    from volproc.engine.workfolder.folder import Superseded, WorkFolder
 
     folder = WorkFolder(tmp_path)
     folder.fence("old")
     code = (
-        "import pathlib, time; from volproc.engine.folder import WorkFolder\n"
+        "import pathlib, time; from volproc.engine.workfolder.folder import WorkFolder\n"
         f"folder = pathlib.Path({str(tmp_path)!r})\n"
         "with WorkFolder(folder).committing('old', 'stage', 5):\n"
         "    (folder / 'begun').touch(); time.sleep(0.5); (folder / 'written').touch()"
@@ -223,7 +223,7 @@ def test_a_run_goes_on_when_its_scheduler_dies(tmp_path):
     trace.tell("wait", "16_0_0")
     with running(tmp_path) as run:
         until(lambda: "16_0_0" in trace.corners("begun"))
-        children(run, "volproc.engine.scheduler")[0].kill()
+        children(run, "volproc.engine.daisy_adapter")[0].kill()
         trace.untell("wait", "16_0_0")
         succeeds(run)
     assert unbroken(tmp_path)
@@ -233,7 +233,7 @@ def test_a_run_goes_on_when_its_scheduler_dies(tmp_path):
 @pytest.mark.timeout(120)
 def test_a_last_block_that_daisy_never_hears_of_holds_nothing_up(tmp_path):
     def last_words(image):
-        from volproc.engine.attempt import Attempt
+        from volproc.engine.worker.attempt import Attempt
 
         commit = Attempt.commit
         Attempt.commit = lambda *arguments: (commit(*arguments), time.sleep(0.5), os._exit(1))

@@ -7,8 +7,8 @@ import pytest
 
 import volproc as vp
 from tests.runs import IMAGE, QUIET, THRESHOLD, chain, volproc
-from volproc.engine.clean import clean
-from volproc.engine.page import write_page
+from volproc.engine.workfolder.clean import clean
+from volproc.report.page import write_page
 
 HOSTILE = "<img src=x onerror=document.body.remove()> & 'co'"
 

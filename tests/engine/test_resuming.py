@@ -8,8 +8,8 @@ import pytest
 import volproc as vp
 from tests import runs
 from tests.runs import IMAGE, QUIET, chain, components, copy, volproc
-from volproc.engine import settings
-from volproc.engine.clean import clean
+from volproc.engine.workfolder import settings
+from volproc.engine.workfolder.clean import clean
 
 
 def interrupted(folder, job=copy, **options):
@@ -111,7 +111,7 @@ def test_keep_accepts_the_old_blocks_and_records_it(tmp_path):
     expected = IMAGE.copy()
     expected[16:, :16, 16:] = 0
     assert np.array_equal(changed.read(), expected)
-    assert changed.operation.destination.read_record().kept
+    assert changed.operation.destination.read_manifest().kept
 
 
 def test_a_function_that_never_worked_can_be_mended_without_ceremony(tmp_path):

@@ -9,7 +9,7 @@ from scipy import ndimage
 import volproc as vp
 from tests import runs
 from tests.runs import IMAGE, QUIET, Trace, chain, components, copy, driver, succeeds, until
-from volproc.engine.pools import pools_for
+from volproc.engine.planning.resources import pools_for
 from volproc.launch.local import cores
 from volproc.ledger import Database
 

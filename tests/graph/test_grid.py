@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from volproc.engine.scheduler import _pipeline
-from volproc.graph.block import slices
+from volproc.algorithms.boxes import box_of
+from volproc.engine.daisy_adapter import _pipeline
 from volproc.graph.grid import Grid
 
 
@@ -19,11 +19,11 @@ def test_blocks_cover_each_voxel_once_and_know_whom_they_read(case):
     grid, halo = case
     owner = np.full((grid.times, *grid.shape), -1)
     for index in range(grid.count):
-        part = owner[grid.cell(index)[0]][slices(grid.roi(index))]
+        part = owner[grid.cell(index)[0]][box_of(grid.roi(index))]
         assert (part == -1).all() and grid.index(grid.cell(index)) == index
         part[...] = index
     assert owner.min() == 0
-    read = [owner[grid.cell(index)[0]][slices(grid.roi(index, halo))] for index in range(grid.count)]
+    read = [owner[grid.cell(index)[0]][box_of(grid.roi(index, halo))] for index in range(grid.count)]
     assert [np.unique(part).tolist() for part in read] == [grid.touched(i, halo) for i in range(grid.count)]
     assert np.isclose(grid.overhead(halo), sum(part.size for part in read) / owner.size)
 
@@ -35,8 +35,8 @@ def test_daisy_hands_out_the_blocks_that_are_not_skipped(case, chance):
     from daisy import v2 as daisy
     from daisy.logging import set_log_basedir
 
-    from volproc.engine.lanes import _index
-    from volproc.engine.scheduler import task_message
+    from volproc.engine.daisy_adapter import task_message
+    from volproc.engine.worker.fetcher import _index
 
     grid, halo = case
     skipped, seen = np.array([chance.random() < 0.3 for _ in range(grid.count)]), []

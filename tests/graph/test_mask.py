@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import volproc as vp
-from volproc.graph import mask as masks
+from volproc.ops import mask as masks
 
 
 def applied(folder, source, mask, block):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from volproc.errors import InputError
-from volproc.graph.recipe import describe, differences
+from volproc.graph.recipe.description import describe, differences
 
 PLAIN = """
 import numpy as np
@@ -103,7 +103,7 @@ def test_captured_text_and_passwords_stay_out():
 
 def test_a_recipe_is_the_same_in_every_process():
     code = (
-        "import json; from volproc.graph.recipe import describe\n"
+        "import json; from volproc.graph.recipe.description import describe\n"
         "class Model:\n"
         "    def __init__(self): self.names, self.thing = {'a', 'b', 'c'}, object()\n"
         "    def __call__(self, x): return x in {'d', 'e', 'f'}\n"

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import volproc as vp
-from volproc.algorithms.auditing import Zones, verdicts
-from volproc.algorithms.cells import cells, render
-from volproc.algorithms.seams import seam_score
+from volproc.algorithms.segmentation.auditing import Zones, verdicts
+from volproc.algorithms.segmentation.cells import cells, render
+from volproc.algorithms.segmentation.seams import seam_score
 from volproc.cli import main
 
 PLANE, VOLUME = cells((160, 192), 16), cells((48, 48, 72), 12)

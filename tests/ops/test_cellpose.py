@@ -15,8 +15,8 @@ import volproc as vp
 from tests import networks
 from tests.networks import balls
 from volproc.algorithms.labels import renumber
-from volproc.algorithms.seams import seam_score
-from volproc.ops.segment.cellpose_weights import library, major_version
+from volproc.algorithms.segmentation.seams import seam_score
+from volproc.ops.segment.models.cellpose.weights import library, major_version
 
 pytestmark = pytest.mark.cellpose
 slow = partial(pytest.param, marks=pytest.mark.slow)

@@ -10,10 +10,10 @@ import pytest
 
 import volproc as vp
 from tests.networks import DIAMETER
-from volproc.algorithms.cells import cells, render
-from volproc.algorithms.seams import seam_score
+from volproc.algorithms.segmentation.cells import cells, render
+from volproc.algorithms.segmentation.seams import seam_score
 from volproc.launch.local import devices
-from volproc.ops.segment.cellpose_weights import library
+from volproc.ops.segment.models.cellpose.weights import library
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 on_cpu = pytest.mark.cellpose(version=3)

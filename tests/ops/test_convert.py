@@ -8,7 +8,7 @@ import zarr
 
 import volproc as vp
 from tests.stores import converted, noise, placement, write_zarr
-from volproc.storage.tiff_pages import Tiff
+from volproc.storage.readers.tiff.pages import Tiff
 
 VOXELS = noise(34, 150, 130)
 

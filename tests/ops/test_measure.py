@@ -8,16 +8,18 @@ from skimage.measure import regionprops
 
 import volproc as vp
 from tests.scaled import interrupted, made, noise, ome_image, run
-from volproc.algorithms.cells import cells
 from volproc.algorithms.measuring import merged
-from volproc.graph.table import TableOperation
+from volproc.algorithms.segmentation.cells import cells
+from volproc.ops.measure.table import TableOperation
 
 LABELS = cells((20, 37, 30), diameter=9, keep=0.7)
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("volproc.ops.measure.default_block", lambda meta: (13,) * len(meta.spatial_shape))
+    monkeypatch.setattr(
+        "volproc.ops.measure.operation.default_block", lambda meta: (13,) * len(meta.spatial_shape)
+    )
 
 
 def assert_like_regionprops(table, labels, image, spacing, origin):
@@ -132,7 +134,9 @@ def test_a_file_of_the_user_at_the_path_of_an_unfinished_table_is_kept(tmp_path,
 
 def test_a_file_that_the_user_saves_during_the_run_is_kept(tmp_path, monkeypatch):
     path = tmp_path / "cells.csv"
-    monkeypatch.setattr("volproc.ops.measure.merged", lambda parts: path.write_text("mine") and merged(parts))
+    monkeypatch.setattr(
+        "volproc.ops.measure.operation.merged", lambda parts: path.write_text("mine") and merged(parts)
+    )
     with pytest.raises(vp.VolprocError, match="move it away"):
         run(vp.measure(LABELS, path))
     assert path.read_text() == "mine"

@@ -8,10 +8,10 @@ from scipy import ndimage
 
 import volproc as vp
 from tests.networks import balls
-from volproc.algorithms.cells import cells, render
 from volproc.algorithms.labels import renumber
+from volproc.algorithms.segmentation.cells import cells, render
 from volproc.cli import main
-from volproc.ops.preview import sampling
+from volproc.ops.segment.preview import sampling
 
 TRUTH = cells((40, 48, 56), 12)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import volproc as vp
 from tests import resampled
 from tests.scaled import interrupted, made, noise, ome_image, run, validate
-from volproc.algorithms.resampling import PIECE_VOXELS
+from volproc.algorithms.resampling.resampler import PIECE_VOXELS
 from volproc.graph.block import Block
 
 
@@ -65,7 +65,7 @@ def test_blocks_agree_with_the_whole_array(tmp_path_factory, method, case):
 
 
 def one_chunk_a_block():
-    return mock.patch.multiple("volproc.ops.resample", PIECE_VOXELS=1, _SMALLEST_BLOCK=1)
+    return mock.patch.multiple("volproc.ops.resample.operation", PIECE_VOXELS=1, _SMALLEST_BLOCK=1)
 
 
 def test_labels_go_onto_a_finer_reference_each_voxel_twice(out):

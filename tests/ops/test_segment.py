@@ -8,8 +8,8 @@ from skimage import feature, segmentation
 
 import volproc as vp
 from tests.segmented import ball, blocky, grids, in_raster_order, known, segmented
-from volproc.algorithms.cells import cells, render
-from volproc.algorithms.seams import seam_score
+from volproc.algorithms.segmentation.cells import cells, render
+from volproc.algorithms.segmentation.seams import seam_score
 
 
 def components(image):

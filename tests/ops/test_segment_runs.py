@@ -5,7 +5,7 @@ import pytest
 
 import volproc as vp
 from tests.segmented import in_raster_order, segmented
-from volproc.algorithms.cells import cells, render
+from volproc.algorithms.segmentation.cells import cells, render
 
 TRUTH = cells((36, 48), 10)
 QUIET = {"workers": 0, "progress": False}

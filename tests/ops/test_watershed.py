@@ -8,8 +8,8 @@ from scipy import ndimage
 
 import volproc as vp
 from tests.segmented import ball, blocky, grids, segmented
-from volproc.algorithms.cells import cells, render
-from volproc.algorithms.seams import seam_score
+from volproc.algorithms.segmentation.cells import cells, render
+from volproc.algorithms.segmentation.seams import seam_score
 
 
 def f1(truth, found):

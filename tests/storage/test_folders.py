@@ -10,7 +10,7 @@ from PIL import Image
 
 import volproc as vp
 from tests.stores import noise, placement
-from volproc.storage.naming import arrange
+from volproc.storage.readers.naming import arrange
 
 VOXELS = noise(12, 8, 9)
 

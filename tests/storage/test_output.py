@@ -21,7 +21,7 @@ import volproc as vp
 from tests.stores import converted, noise, placement, write_zarr
 from volproc.storage.meta import Meta
 from volproc.storage.options import FORMATS
-from volproc.storage.output import Output
+from volproc.storage.zarr_n5.image_output import ImageOutput
 
 VOXELS = noise(20, 30, 40)
 MODELS = {"ome-zarr-0.4": v04, "ome-zarr-0.5": v05}
@@ -51,7 +51,7 @@ def whole(shape):
 
 
 def level_of(path, meta, block=8, **storage):
-    output = Output(path, vp.Storage(**storage))
+    output = ImageOutput(path, vp.Storage(**storage))
     meta = output.fit(meta, (block,) * len(meta.spatial_axes))
     output.create_level(0, meta)
     output.publish([meta])
@@ -171,7 +171,7 @@ def test_a_write_that_the_system_refuses_is_an_os_error_with_its_number(tmp_path
 def test_no_two_blocks_share_a_default_chunk(axes):
     shape, block = zip(*axes, strict=True)
     meta = replace(METAS[1], shape=shape, axes="zyx"[-len(shape) :])
-    chunks = Output("/out.zarr").fit(meta, block).chunks
+    chunks = ImageOutput("/out.zarr").fit(meta, block).chunks
     assert all(b >= n or b % c == 0 for n, b, c in zip(shape, block, chunks, strict=True))
 
 
@@ -232,8 +232,8 @@ def test_overwriting_leaves_nothing_of_the_old_output(tmp_path, before, after):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_table_is_kept_with_the_output(tmp_path, format):
     level_of(tmp_path / "out", METAS[1], format=format)
-    Output.at(str(tmp_path / "out")).write_table("boxes", table := noise(7, 3, 2, dtype="int64"))
-    np.testing.assert_array_equal(Output.at(str(tmp_path / "out")).read_table("boxes"), table)
+    ImageOutput.at(str(tmp_path / "out")).write_table("boxes", table := noise(7, 3, 2, dtype="int64"))
+    np.testing.assert_array_equal(ImageOutput.at(str(tmp_path / "out")).read_table("boxes"), table)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import volproc as vp
-from volproc.storage.positions import PIXELS, fiji_text, locate, parse_positions, read_positions
+from volproc.storage.tiles.positions import PIXELS, fiji_text, locate, parse_positions, read_positions
 
 NAMES = st.lists(
     st.builds("t{}{}".format, st.text("aZ09 _,()-éßµ細", max_size=8), st.sampled_from([".tif", ".ome.zarr"])),

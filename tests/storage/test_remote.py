@@ -13,7 +13,7 @@ from moto.server import ThreadedMotoServer
 
 import volproc as vp
 from tests.stores import Quiet, change_json, converted, noise, placement, served, write_json, write_zarr
-from volproc.storage import remote, tensors
+from volproc.storage.fs import kvstore, remote_file
 
 VOXELS = noise(20, 130, 140)
 SOURCE = vp.open(VOXELS, voxel_size=(4, 2, 1), unit="um")
@@ -51,9 +51,9 @@ def test_a_web_server_is_read(folder, name):
 
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 32, 47, 48, 49, 64, 100])
 def test_a_remote_file_has_its_length_and_bytes(tmp_path, monkeypatch, length):
-    monkeypatch.setattr(remote, "_PIECE", 16)
+    monkeypatch.setattr(remote_file, "_PIECE", 16)
     (tmp_path / "file").write_bytes(content := bytes(range(length)))
-    with served(tmp_path) as url, remote.open_file(f"{url}/file") as file:
+    with served(tmp_path) as url, remote_file.open_file(f"{url}/file") as file:
         assert file.seek(0, 2) == length
         file.seek(length // 2)
         assert file.read() == content[length // 2 :]
@@ -101,7 +101,7 @@ def test_a_password_in_a_url_is_refused_and_not_repeated():
 
 
 def test_a_gs_url_names_its_bucket():
-    assert tensors.store_spec("gs://lab/a/b.zarr") == {"driver": "gcs", "bucket": "lab", "path": "a/b.zarr/"}
+    assert kvstore.store_spec("gs://lab/a/b.zarr") == {"driver": "gcs", "bucket": "lab", "path": "a/b.zarr/"}
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from scipy import ndimage
 
 import volproc as vp
 from tests.networks import DIAMETER
-from volproc.algorithms.cells import cells, render
-from volproc.algorithms.seams import seam_score
+from volproc.algorithms.segmentation.cells import cells, render
+from volproc.algorithms.segmentation.seams import seam_score
 
 pytestmark = [pytest.mark.slow, pytest.mark.cellpose(version=3), pytest.mark.timeout(1200)]
 TASKS = Path(__file__).parents[2] / "tasks"

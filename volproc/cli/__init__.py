@@ -12,24 +12,24 @@ import click
 from volproc.errors import RunFailed, VolprocError
 from volproc.version import VERSION
 
-# Each is the function of that name in the module of that name. They import the library only when run.
-COMMANDS = (
-    "segment",
-    "preview",
-    "audit",
-    "measure",
-    "stitch",
-    "convert",
-    "pyramid",
-    "resample",
-    "info",
-    "status",
-    "resume",
-    "worker",
-    "report",
-    "clean",
-    "demo",
-)
+# Each command, and the subpackage that has a module of its name. They import the library only when run.
+COMMANDS = {
+    "segment": "operations",
+    "preview": "checks",
+    "audit": "checks",
+    "measure": "operations",
+    "stitch": "operations",
+    "convert": "operations",
+    "pyramid": "operations",
+    "resample": "operations",
+    "info": "checks",
+    "status": "runs",
+    "resume": "runs",
+    "worker": "runs",
+    "report": "checks",
+    "clean": "runs",
+    "demo": "operations",
+}
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
 
@@ -40,7 +40,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        return getattr(importlib.import_module(f"volproc.cli.{cmd_name}"), cmd_name)
+        return getattr(importlib.import_module(f"volproc.cli.{COMMANDS[cmd_name]}.{cmd_name}"), cmd_name)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["arguments"] = list(args)  # a run stores them for `volproc resume`

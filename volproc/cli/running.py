@@ -58,7 +58,7 @@ class Runner:
 
     def __call__(self, *results: Any) -> Any:
         import volproc as vp
-        from volproc.engine import saved
+        from volproc.engine.workfolder import saved_plan
 
         options = self.before | {name: value for name, value in self.flags.items() if name in _OF_RUN}
         if staffing := {k: v for k, v in self.flags.items() if k not in (*_OF_RUN, "dry_run")}:
@@ -67,7 +67,7 @@ class Runner:
             click.echo(vp.plan(*results, **{k: v for k, v in options.items() if k in _OF_PLAN}))
             return None
         arguments = click.get_current_context().find_root().meta["arguments"]
-        with saved.made_by(None if arguments[0] in ("resume", "demo") else list(_job_words(arguments))):
+        with saved_plan.made_by(None if arguments[0] in ("resume", "demo") else list(_job_words(arguments))):
             return vp.run(*results, **options)
 
 

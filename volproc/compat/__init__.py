@@ -11,6 +11,8 @@ import numpy as np
 from funlib.geometry import Roi
 
 import volproc as vp
+from volproc import checks
+from volproc.algorithms.boxes import box_of
 from volproc.algorithms.casting import cast_exactly
 from volproc.algorithms.labels import bounding_boxes, renumber
 from volproc.compat.arguments import (
@@ -24,14 +26,13 @@ from volproc.compat.arguments import (
     workers_for,
 )
 from volproc.compat.arrays import numpy_array_to_zarr, wrap_folder_of_tiffs
-from volproc.engine.clean import clean
+from volproc.engine.workfolder.clean import clean
 from volproc.errors import InputError, StaleOutput
-from volproc.graph import checks
-from volproc.graph.block import read_region, slices
+from volproc.graph.block import read_region
 from volproc.graph.grid import Grid
-from volproc.ops.preview.sampling import Sampler
+from volproc.ops.segment.preview.sampling import Sampler
 from volproc.ops.segment.segmenter import Segmenter
-from volproc.storage.output import Output
+from volproc.storage.zarr_n5.image_output import ImageOutput
 
 __all__ = ["distributed_eval", "numpy_array_to_zarr", "process_block", "wrap_folder_of_tiffs"]
 
@@ -72,7 +73,7 @@ def distributed_eval(
     options = {"block": block, "halo": halo, "mask": mask, "storage": vp.Storage(format="zarr")}
     cells = vp.segment(source, write_path, model=model, preprocess=steps, **options)
 
-    earlier = Output.at(os.fspath(write_path)).read_record()
+    earlier = ImageOutput.at(os.fspath(write_path)).read_manifest()
     run = partial(vp.run, cells, workers=workers, workdir=temporary_directory)
     try:
         run(overwrite=earlier is None or bool(earlier.get("complete")))
@@ -135,6 +136,6 @@ def process_block(
     segments = ids[labels]
     if test_mode:
         return segments, boxes, list(ids[1:])
-    output_zarr[slices(core)] = cast_exactly(segments, output_zarr.dtype)
+    output_zarr[box_of(core)] = cast_exactly(segments, output_zarr.dtype)
     faces = [segments.take([end], axis) for axis in range(segments.ndim) for end in (0, -1)]
     return faces, boxes, list(ids[1:])

@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 import volproc as vp
-from volproc.engine.ledgers import database
+from volproc import checks
+from volproc.algorithms.boxes import Box
+from volproc.engine.workfolder.ledgers import database
 from volproc.errors import InputError
-from volproc.graph import checks
 from volproc.graph.grid import Grid
-from volproc.graph.mask import Mask
-from volproc.ops.preview.sampling import wanted_blocks
-from volproc.ops.segment.cellpose_weights import major_version
+from volproc.ops.mask import Mask
+from volproc.ops.segment.models.cellpose.weights import major_version
+from volproc.ops.segment.preview.sampling import wanted_blocks
 
-Box = tuple[slice, ...]
 Options = Mapping[str, Any] | None
 Steps = Sequence[tuple[Callable[..., Any], Mapping[str, Any]]] | None
 _GIGABYTES = 15  # for each core of an LSF job, as the original asks

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import volproc as vp
+from volproc import checks
 from volproc.errors import InputError
-from volproc.graph import checks
-from volproc.storage.objects import stored_path
-from volproc.storage.output import Output
+from volproc.storage.readers.objects import stored_path
+from volproc.storage.zarr_n5.image_output import ImageOutput
 
 
 def numpy_array_to_zarr(
@@ -25,7 +25,7 @@ def numpy_array_to_zarr(
     import zarr
 
     chunks = checks.per_axis("chunks", chunks, "." * array.ndim, "the array", minimum=1)
-    output = Output(write_path, vp.Storage(format="zarr"))
+    output = ImageOutput(write_path, vp.Storage(format="zarr"))
     output.check(list(filter(None, [stored_path(array)])))  # zarr would empty any folder
     stored = zarr.open_array(output.path, mode="w", shape=array.shape, chunks=chunks, dtype=array.dtype)
     stored[...] = array

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from volproc.engine import ledgers
-from volproc.engine.locate import Place, locate
 from volproc.engine.status import Entry, StageReport, stage_report
+from volproc.engine.workfolder import ledgers
+from volproc.engine.workfolder.locate import Place, locate
 
 
 @dataclass(frozen=True)

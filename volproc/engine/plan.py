@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from volproc.engine import ledgers
-from volproc.engine.decision import ON_CHANGE, Decision, Policy, decide, stage_key
-from volproc.engine.order import named_operations, ordered, require_apart
-from volproc.engine.pools import WORKER_MEMORY
-from volproc.engine.status import aligned
+from volproc import checks
+from volproc.engine.planning.dag import check_distinct_outputs, named_operations, ordered
+from volproc.engine.planning.resources import WORKER_MEMORY
+from volproc.engine.planning.resume import ON_CHANGE, Decision, Policy, decide, stage_key
+from volproc.engine.workfolder import ledgers
 from volproc.errors import InputError
-from volproc.graph import checks
 from volproc.ledger import DONE
+from volproc.text import aligned
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def plan(
     """Describe what `run` would do with the same arguments, and refuse what it would. Nothing is written."""
     policy = checked_policy(results, db, on_change, overwrite, workdir)
     operations = ordered(policy.named)
-    require_apart(operations)
+    check_distinct_outputs(operations)
     records = [operation.record for operation in operations]
     stages, lines = [], []
     try:

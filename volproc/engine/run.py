@@ -12,27 +12,28 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
-from volproc.engine import ledgers, saved, settings
-from volproc.engine.attempt import DISK_FULL, DiskFull, Setting
-from volproc.engine.crew import WorkersFailed
-from volproc.engine.decision import Decision, Policy, decide, stage_key
-from volproc.engine.dispatch import Dispatcher
-from volproc.engine.driver import Executor, drive
-from volproc.engine.folder import Superseded
-from volproc.engine.order import ordered, require_apart
+from volproc import checks
+from volproc.engine.driver.dispatch import Dispatcher
+from volproc.engine.driver.jobs import WorkersFailed
+from volproc.engine.driver.loop import Executor, drive
+from volproc.engine.driver.output_run import Target
+from volproc.engine.driver.progress import Silent, display
+from volproc.engine.driver.serial import Serial
 from volproc.engine.plan import checked_policy
-from volproc.engine.pools import Pools, Workers, is_serial, pools_for
-from volproc.engine.progress import Silent, display
-from volproc.engine.serial import Serial
-from volproc.engine.status import Report, counted, duration, stage_report
-from volproc.engine.target import Target
+from volproc.engine.planning.dag import check_distinct_outputs, ordered
+from volproc.engine.planning.resources import Pools, Workers, is_serial, pools_for
+from volproc.engine.planning.resume import Decision, Policy, decide, stage_key
+from volproc.engine.status import Report, stage_report
+from volproc.engine.worker.attempt import DISK_FULL, DiskFull, Setting
+from volproc.engine.workfolder import ledgers, saved_plan, settings
+from volproc.engine.workfolder.folder import Superseded
 from volproc.errors import InputError, RunFailed
-from volproc.graph import checks
 from volproc.graph.operation import Operation
-from volproc.graph.record import new_token
-from volproc.graph.stored import sampling_once
-from volproc.graph.usercode import watching
+from volproc.graph.origin import sampling_once
+from volproc.graph.recipe.user_code import watching
 from volproc.ledger import LedgerUnavailable
+from volproc.storage.manifest import new_token
+from volproc.text import counted, duration
 
 _ONWARD = "`volproc resume OUT`, or the same command without overwrite, continues from here"
 log = logging.getLogger("volproc")
@@ -87,7 +88,7 @@ def run(
     if (serial := is_serial(workers)) and timeout is not None:
         raise InputError("timeout ends a block's worker, so it needs workers=1 or more")
     operations = ordered(policy.named)
-    require_apart(operations)
+    check_distinct_outputs(operations)
     for operation in operations:
         operation.preflight()
     with _interruptible(), _forgetting(operations), sampling_once(), ExitStack() as stack:
@@ -99,8 +100,8 @@ def run(
         if not all(decision.idle for decision in decisions):
             staffing = {"workers": workers, "host": host, "retries": retries, "timeout": timeout}
             staffing |= {"db": str(policy.db), "workdir": policy.workdir}
-            whole = saved.Operations(policy.named, operations)
-            plan = saved.dumps(whole, used, settings.to_json(staffing), required=pools is not None)
+            whole = saved_plan.Operations(policy.named, operations)
+            plan = saved_plan.dumps(whole, used, settings.to_json(staffing), required=pools is not None)
             targets = _begin(decisions, policy, plan, setting.run, pools, stack)
         shown = display(progress and bool(targets), bars=not serial)
         try:
@@ -122,7 +123,7 @@ def run(
 def _begin(
     decisions: list[Decision],
     policy: Policy,
-    plan: saved.Saved,
+    plan: saved_plan.Saved,
     run: str,
     pools: Pools | None,
     stack: ExitStack,
@@ -146,7 +147,7 @@ def _begin(
         for note in [*decision.notes, *([] if record.complete else operation.notes())]:
             log.warning("%s", note)
         if record.complete:
-            operation.destination.write_record(record)
+            operation.destination.write_manifest(record)
             continue
         lead = next((target.folder for target in targets.values()), None)
         folder.fence(run)

@@ -10,12 +10,13 @@ import numpy as np
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
+from volproc.algorithms.boxes import Box, box_of
 from volproc.algorithms.casting import cast_exactly
 from volproc.errors import VolprocError
 from volproc.graph.volume import Volume
 from volproc.storage.meta import Meta
-from volproc.storage.output import Level
-from volproc.storage.source import Index, Source
+from volproc.storage.reader import Reader
+from volproc.storage.zarr_n5.array_writer import ArrayWriter
 
 if TYPE_CHECKING:
     from volproc.graph.stage import Stage
@@ -39,12 +40,12 @@ class Block:
     @property
     def crop(self) -> tuple[slice, ...]:
         """The block with its halo, as slices of the volume."""
-        return slices(self.read_roi)
+        return box_of(self.read_roi)
 
     @property
     def core(self) -> tuple[slice, ...]:
         """The block without its halo, as slices of what `read` returns."""
-        return slices(self.write_roi - self.read_roi.begin)
+        return box_of(self.write_roi - self.read_roi.begin)
 
     def read(self, volume: Volume, roi: Roi | None = None) -> NDArray[Any]:
         """The block with its halo, or `roi`, from one of the stage's inputs."""
@@ -72,7 +73,7 @@ class Block:
     def write(self, volume: Volume, data: NDArray[Any], roi: Roi | None = None) -> None:
         """Write the block, without its halo, to one of the stage's outputs. A lossy cast raises."""
         level = self._stage.reader(volume)
-        if volume not in self._stage.outputs or not isinstance(level, Level):
+        if volume not in self._stage.outputs or not isinstance(level, ArrayWriter):
             raise VolprocError(f"{volume} is not among the outputs of stage {self._stage.name}")
         meta, roi = level.meta, self.write_roi if roi is None else roi
         if meta.spatial_shape == self._stage.grid.shape and not self.write_roi.contains(roi):
@@ -96,18 +97,14 @@ class Block:
         self._fetched[volume] = self.read(volume)
 
 
-def slices(roi: Roi) -> tuple[slice, ...]:
-    return tuple(map(slice, roi.begin, roi.end))
-
-
-def region_index(meta: Meta, time: int, roi: Roi) -> Index:
+def region_index(meta: Meta, time: int, roi: Roi) -> Box:
     """All channels of a region at one time point. A volume with one time point serves for all."""
     time = time if meta.n_times > 1 else 0
     leading = {"t": slice(time, time + 1), "c": slice(0, meta.n_channels)}
-    return (*(leading[axis] for axis in meta.axes if axis in leading), *slices(roi))
+    return (*(leading[axis] for axis in meta.axes if axis in leading), *box_of(roi))
 
 
-def read_region(source: Source, time: int, roi: Roi) -> NDArray[Any]:
+def read_region(source: Reader, time: int, roi: Roi) -> NDArray[Any]:
     """A region at one time point, with a leading channel axis only if there are several."""
     meta = source.meta
     if min(roi.begin) < 0 or np.greater(roi.end, meta.spatial_shape).any():

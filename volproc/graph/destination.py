@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from volproc.errors import InputError
-from volproc.graph.record import Record
-from volproc.storage.files import file_digest, read_json, replacing, write_json
-from volproc.storage.output import Output
+from volproc.storage.fs.atomic import file_digest, read_json, replacing, write_json
+from volproc.storage.manifest import Manifest
+from volproc.storage.zarr_n5.image_output import ImageOutput
 
 LEVELS = "levels.volproc"  # the work folder of levels added in place, inside their image's
 
@@ -54,10 +54,10 @@ class Destination(ABC):
         return Path(f"{container}.volproc", inner)
 
     @abstractmethod
-    def read_record(self) -> Record | None: ...
+    def read_manifest(self) -> Manifest | None: ...
 
     @abstractmethod
-    def write_record(self, record: Record) -> None: ...
+    def write_manifest(self, record: Manifest) -> None: ...
 
     @abstractmethod
     def occupied(self) -> bool:
@@ -75,7 +75,7 @@ class Destination(ABC):
 class VolumeDestination(Destination):
     """An array store. Its attributes hold the record."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: ImageOutput) -> None:
         self.output, self.path = output, output.path
 
     @property
@@ -86,12 +86,12 @@ class VolumeDestination(Destination):
     def layout(self) -> dict[str, str]:
         return {"format": self.output.format}
 
-    def read_record(self) -> Record | None:
-        stored = self.output.read_record()
-        return None if stored is None else Record.from_json(stored, self.path)
+    def read_manifest(self) -> Manifest | None:
+        stored = self.output.read_manifest()
+        return None if stored is None else Manifest.from_json(stored, self.path)
 
-    def write_record(self, record: Record) -> None:
-        self.output.write_record(record.to_json())
+    def write_manifest(self, record: Manifest) -> None:
+        self.output.write_manifest(record.to_json())
 
     def occupied(self) -> bool:
         return self.output.exists()
@@ -111,15 +111,15 @@ class FileDestination(Destination):
             raise InputError(f"the output must be the path of a local file, not {out!r}")
         self.path = os.path.abspath(os.path.expanduser(out))
 
-    def read_record(self) -> Record | None:
+    def read_manifest(self) -> Manifest | None:
         stored = read_json(self._record_path())
         if stored is None:
             return None
-        record = Record.from_json(stored, self.path)
+        record = Manifest.from_json(stored, self.path)
         # A file that was deleted, edited or put there by someone else is not the one on record.
         return record if self._holds(stored) or not (record.complete or self.occupied()) else None
 
-    def write_record(self, record: Record) -> None:
+    def write_manifest(self, record: Manifest) -> None:
         digest = file_digest(self.path) if record.complete else None
         if not record.complete and self._holds(read_json(self._record_path())):
             Path(self.path).unlink()  # with no record of its own, it would pass for current
@@ -160,7 +160,7 @@ class FileDestination(Destination):
 class JointDestination(Destination):
     """The outputs of one stage. They share a record, and the first one's work folder."""
 
-    def __init__(self, outputs: Sequence[Output]) -> None:
+    def __init__(self, outputs: Sequence[ImageOutput]) -> None:
         self._parts = [VolumeDestination(output) for output in outputs]
         self.path = outputs[0].path
 
@@ -176,8 +176,8 @@ class JointDestination(Destination):
     def layout(self) -> dict[str, str]:
         return {"format": ", ".join(part.output.format for part in self._parts)}
 
-    def read_record(self) -> Record | None:
-        records = [part.read_record() for part in self._parts]
+    def read_manifest(self) -> Manifest | None:
+        records = [part.read_manifest() for part in self._parts]
         found = [record for record in records if record is not None]
         if not found or any(r is None and p.occupied() for r, p in zip(records, self._parts, strict=True)):
             return None
@@ -185,10 +185,10 @@ class JointDestination(Destination):
             return replace(found[0], complete=False, tokens={})
         return replace(found[0], complete=all(record.complete for record in found))
 
-    def write_record(self, record: Record) -> None:
+    def write_manifest(self, record: Manifest) -> None:
         for part in self._parts:
             lead = self.path if "://" in self.path + part.path else os.path.relpath(self.path, part.path)
-            part.write_record(replace(record, lead=None if part is self._parts[0] else lead))
+            part.write_manifest(replace(record, lead=None if part is self._parts[0] else lead))
 
     def occupied(self) -> bool:
         return any(part.occupied() for part in self._parts)

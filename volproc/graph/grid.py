@@ -62,6 +62,11 @@ class Grid:
         end = [min((c + 1) * b + h, n) for c, b, h, n in spans]
         return Roi(begin, [e - b for b, e in zip(begin, end, strict=True)])
 
+    def shape_with_halo(self, halo: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the shape of the largest block with its halo."""
+        padded = np.add(self.block, np.multiply(2, halo))
+        return tuple(np.minimum(padded, self.shape).tolist())
+
     def touched(self, index: int, halo: tuple[int, ...]) -> list[int]:
         """The blocks that a block and its halo overlap."""
         time, *cell = self.cell(index)

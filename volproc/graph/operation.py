@@ -7,18 +7,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from volproc import checks
 from volproc.errors import InputError, StaleOutput
-from volproc.graph import checks
 from volproc.graph.destination import Destination, VolumeDestination
 from volproc.graph.grid import Grid, default_block
-from volproc.graph.recipe import describe, differences
-from volproc.graph.record import Recipe, Record
+from volproc.graph.recipe.description import describe, differences
 from volproc.graph.result import Result
 from volproc.graph.volume import Volume
+from volproc.storage.manifest import Manifest, Recipe
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
-from volproc.storage.output import Output
-from volproc.storage.source import Source
+from volproc.storage.reader import Reader
+from volproc.storage.zarr_n5.image_output import ImageOutput
 
 if TYPE_CHECKING:
     from volproc.graph.stage import Stage
@@ -37,7 +37,7 @@ class Operation(ABC):
     def __init__(self, destination: Destination, inputs: Mapping[str, Result | None]) -> None:
         self.destination = destination
         self.inputs = {name: result for name, result in inputs.items() if result is not None}
-        self.record: Record | None = None  # set by the run
+        self.record: Manifest | None = None  # set by the run
         self.drawn: Recipe = {}  # as the last run described the stages, which its plan keeps
         self.pinned: Recipe = {}  # for a plan that is loaded: those descriptions, while they hold
         destination.check(self.input_paths())
@@ -86,16 +86,16 @@ class Operation(ABC):
 
     def made(self) -> dict[str, Any]:
         """The identity of the output."""
-        record = self.record or self.destination.read_record()
+        record = self.record or self.destination.read_manifest()
         return record.identity() if record else {"id": None}
 
     def finished(self) -> bool:
         """Whether the complete output is there. During a run, it must be that run's."""
-        stored = self.destination.read_record()
+        stored = self.destination.read_manifest()
         return stored is not None and stored.complete and stored.identity() == self.made()
 
     def require_finished(self) -> None:
-        path, stored = self.destination.path, self.destination.read_record()
+        path, stored = self.destination.path, self.destination.read_manifest()
         if stored is None:
             raise InputError(f"{path} has not been computed yet: pass it to vp.run first")
         stored.require_complete(path)
@@ -112,12 +112,12 @@ class VolumeOperation(Operation):
     def __init__(
         self, out: str | os.PathLike[str], storage: Storage | None, inputs: Mapping[str, Result | None]
     ) -> None:
-        self.output = Output(out, storage)
+        self.output = ImageOutput(out, storage)
         super().__init__(VolumeDestination(self.output), inputs)
 
     @abstractmethod
     def levels(self) -> list[Meta]:
-        """The levels that the stages write, each with the chunks that `Output.fit` gave it."""
+        """The levels that the stages write, each with the chunks that `ImageOutput.fit` gave it."""
 
     def result(self) -> Volume:
         """The lazy volume. Planning once here finds what is wrong with the arguments."""
@@ -140,14 +140,14 @@ class VolumeOperation(Operation):
     def operation(self) -> Operation:
         return self
 
-    def open(self, level: int) -> Source:
+    def open(self, level: int) -> Reader:
         return self.output.open_level(level, self.levels()[level])
 
     def identity(self, level: int) -> dict[str, Any]:
         return self.made() | {"level": level}
 
 
-def grid_for(source: Volume, output: Output, block: Any, halo: tuple[int, ...] | None = None) -> Grid:
+def grid_for(source: Volume, output: ImageOutput, block: Any, halo: tuple[int, ...] | None = None) -> Grid:
     """Blocks over `source`: the user's `block`, or a default that suits both ends."""
     meta = source.meta
     if block is None:

@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from volproc import checks
 from volproc.errors import InputError, VolprocError
-from volproc.graph import checks
 from volproc.graph.block import Block
-from volproc.graph.custom import Draft, StageOperation, Writable
 from volproc.graph.grid import Grid
 from volproc.graph.operation import grid_for
 from volproc.graph.volume import Volume, open
 from volproc.ledger import BlockRecord, Ledger
-from volproc.storage.files import file_digest
-from volproc.storage.source import Source
+from volproc.ops.custom import Draft, StageOperation, Writable
+from volproc.storage.fs.atomic import file_digest
+from volproc.storage.reader import Reader
 
 BlockFunction = Callable[[Block], BlockRecord | None]
 RESOURCES = ("cpu", "gpu")
@@ -36,7 +36,7 @@ class Binding:
     folder: Path
     ledger: Ledger
     grid: Grid | None = None
-    readers: dict[Volume, Source] = field(default_factory=dict)
+    readers: dict[Volume, Reader] = field(default_factory=dict)
 
 
 class Stage(ABC):
@@ -194,7 +194,7 @@ class Stage(ABC):
     def record(self, index: int) -> BlockRecord | None:
         return self.binding.ledger.record(self.binding.key, index)
 
-    def reader(self, volume: Volume) -> Source:
+    def reader(self, volume: Volume) -> Reader:
         """`volume`, opened once for this stage."""
         readers = self.binding.readers
         if volume not in readers:

@@ -9,10 +9,11 @@ import numpy as np
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
+from volproc import checks
+from volproc.algorithms.boxes import Box
 from volproc.errors import InputError
-from volproc.graph import checks
 from volproc.storage.meta import Meta
-from volproc.storage.source import Index, Source
+from volproc.storage.reader import Reader
 from volproc.storage.units import normalise_unit, unit_ratio
 
 
@@ -92,14 +93,20 @@ class View:
         return meta
 
 
-class ViewedSource(Source):
+class ViewReader(Reader):
     """A source seen through a view."""
 
-    def __init__(self, source: Source, view: View) -> None:
-        self._source, self._view = source, view
-        self.meta, self.path, self.level = view.meta(source.meta), source.path, source.level
+    def __init__(self, source: Reader, view: View) -> None:
+        meta = view.meta(source.meta)
+        super().__init__(source.path, meta, meta.axes)
+        self.level = source.level
+        self._source = source
+        self._view = view
 
-    def read(self, index: Index) -> NDArray[Any]:
+    def connect(self) -> Reader:
+        return self._source
+
+    def read(self, index: Box) -> NDArray[Any]:
         wanted = dict(zip(self.meta.axes, index, strict=True))
         for axis, at in (("c", self._view.channel), ("t", self._view.time)):
             if at is not None:

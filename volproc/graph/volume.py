@@ -9,18 +9,17 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from volproc import checks
 from volproc.errors import InputError
-from volproc.graph import checks
-from volproc.graph.record import Record
+from volproc.graph.origin import Stored
 from volproc.graph.result import Result
-from volproc.graph.stored import Stored
-from volproc.graph.view import View, ViewedSource
-from volproc.storage.bridge import to_funlib
+from volproc.graph.view import View, ViewReader
+from volproc.storage.funlib_bridge import to_funlib
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
-from volproc.storage.output import Output
-from volproc.storage.reading import open_levels
-from volproc.storage.source import Source
+from volproc.storage.reader import Reader
+from volproc.storage.readers.opening import open_levels
+from volproc.storage.zarr_n5.image_output import ImageOutput
 
 if TYPE_CHECKING:
     from volproc.graph.operation import Operation
@@ -34,7 +33,7 @@ class Origin(Protocol):
     @property
     def operation(self) -> Operation | None: ...
     def levels(self) -> Sequence[Meta]: ...
-    def open(self, level: int) -> Source: ...
+    def open(self, level: int) -> Reader: ...
     def identity(self, level: int) -> dict[str, Any]: ...
 
 
@@ -96,7 +95,7 @@ class Volume(Result):
         """The bounding box of each object of a segmentation, in id order: one slice for each axis."""
         self.require_finished()
         whole = self.source().level == 0 and all(v.roi is None and v.time is None for v in self.views)
-        table = Output.at(self.path).read_table("boxes") if whole and self.path else None
+        table = ImageOutput.at(self.path).read_table("boxes") if whole and self.path else None
         if table is None:
             raise InputError(
                 f"{self} has no stored boxes: they cover the whole of level 0 of what vp.segment "
@@ -119,7 +118,7 @@ class Volume(Result):
         storage: Storage | None = None,
     ) -> Volume:
         """A volume at `out` on this one's grid, to list among the outputs of a `vp.Stage`."""
-        from volproc.graph.custom import Draft  # which builds on this module
+        from volproc.ops.custom import Draft  # which builds on this module
 
         return Volume(Draft(self, out, dtype, channels, labels, storage))
 
@@ -140,11 +139,11 @@ class Volume(Result):
             meta = view.meta(meta)
         return meta
 
-    def source(self) -> Source:
+    def source(self) -> Reader:
         """A reader, whether or not the volume is finished."""
         source = self.origin.open(self.level)
         for view in self.views:
-            source = ViewedSource(source, view)
+            source = ViewReader(source, view)
         return source
 
     def levels(self) -> list[Volume]:
@@ -174,8 +173,8 @@ class Volume(Result):
     def require_finished(self) -> None:
         if self.operation is not None:
             self.operation.require_finished()
-        elif (stored := self.origin.open(self.level).record()) is not None:
-            Record.from_json(stored, self.path).require_complete(self.path)
+        elif (stored := self.origin.open(self.level).manifest()) is not None:
+            stored.require_complete(self.path)
 
     def stores(self) -> list[str]:
         others = self.origin.open(0).other_stores if isinstance(self.origin, Stored) else ()

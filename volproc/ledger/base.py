@@ -93,7 +93,7 @@ class Ledger(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def be_patient(self) -> None:
+    def retry_on_disconnect(self) -> None:
         """From now on, wait for a server that stops answering."""
         return None
 

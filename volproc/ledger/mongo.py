@@ -55,7 +55,7 @@ class MongoLedger(Ledger):
             self.close()
             raise
 
-    def be_patient(self) -> None:
+    def retry_on_disconnect(self) -> None:
         self._patience = PATIENCE
 
     def marker(self) -> str | None:

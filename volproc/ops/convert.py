@@ -15,7 +15,8 @@ from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, open
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
-from volproc.storage.output import Level, Output
+from volproc.storage.zarr_n5.array_writer import ArrayWriter
+from volproc.storage.zarr_n5.image_output import ImageOutput
 
 SLAB_BYTES = 2**28  # of one block; a worker holds a few copies
 _SIDES = {2: (512, 256), 3: (64, 32, 16)}  # the least thickness of a block, and so of a chunk: best first
@@ -91,7 +92,7 @@ class _Split(Stage):
     def prepare(self) -> None:
         self._output().create_level(0, self.store().meta)
 
-    def store(self) -> Level:
+    def store(self) -> ArrayWriter:
         output = self._output()
         return output.open_level(0, output.fit(self.inputs[0].meta, self.grid.block))
 
@@ -104,8 +105,8 @@ class _Split(Stage):
 
         yield split
 
-    def _output(self) -> Output:
-        return Output(self.folder / "split.zarr", Storage(format="zarr", chunks=self.chunks))
+    def _output(self) -> ImageOutput:
+        return ImageOutput(self.folder / "split.zarr", Storage(format="zarr", chunks=self.chunks))
 
 
 class _Copy(Stage):

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from volproc.graph import checks
+from volproc import checks
 from volproc.graph.block import Block
-from volproc.graph.calling import UserFunction
-from volproc.graph.custom import derived_meta
 from volproc.graph.grid import Grid
-from volproc.graph.mask import Mask, mask_notes, surveyed
 from volproc.graph.operation import VolumeOperation, grid_for
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, open
+from volproc.ops.custom import derived_meta
+from volproc.ops.mask import Mask, mask_notes, surveyed
+from volproc.ops.user_function import UserFunction
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 

@@ -7,30 +7,33 @@ import itertools
 import math
 import os
 import threading
-from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from volproc.algorithms.boxes import Box
 from volproc.errors import InputError, VolprocError
+from volproc.storage.fs.kvstore import translate_error
+from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
-from volproc.storage.source import Index, Source
-from volproc.storage.tensors import explained
 
 HASHED_WHOLE = 64 * 2**20
 _SAMPLES = 24
 _WHOLE_PLANE = 2**26  # voxels
 
 
-class Reader(Source):
-    """A source whose axes are stored in the order `stored`. Handles are not pickled."""
+class Reader(ABC):
+    """One level of a volume. It can be pickled, and read from several threads at once."""
 
-    afresh: Callable[[], Reader] | None = None  # opens the same level again, metadata and all
+    level: int = 0  # its place among the levels of the image
+    other_stores: Sequence[str] = ()  # what a lazy array reads besides `path`
+    reopen: Callable[[], Reader] | None = None  # opens the same level again, metadata and all
 
     def __init__(self, path: str | None, meta: Meta, stored: str) -> None:
-        self.path, self.meta, self.stored = path, meta, stored
+        self.path, self.meta, self.stored_axes = path, meta, stored
         self.location = path or "the array"  # what errors name
         self._handle: Any = None
         self._lock = threading.Lock()
@@ -39,7 +42,7 @@ class Reader(Source):
     def connect(self) -> Any:
         """Open whatever `fetch` reads from."""
 
-    def fetch(self, handle: Any, index: Index) -> NDArray[Any]:
+    def fetch(self, handle: Any, index: Box) -> NDArray[Any]:
         """A new array for a box in stored order."""
         return np.asarray(handle[index])
 
@@ -49,7 +52,8 @@ class Reader(Source):
                 self._handle = self.connect()
             return self._handle
 
-    def read(self, index: Index) -> NDArray[Any]:
+    def read(self, index: Box) -> NDArray[Any]:
+        """Return a new C-ordered array. `index` has one slice for each axis, in bounds and with step 1."""
         shape = [part.stop - part.start for part in index]
         size = math.prod(shape) * self.meta.dtype.itemsize
         if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
@@ -58,22 +62,29 @@ class Reader(Source):
             )
         wanted = dict(zip(self.meta.axes, index, strict=True))
         try:
-            data = self.fetch(self.handle(), tuple(wanted.get(axis, slice(0, 1)) for axis in self.stored))
+            data = self.fetch(
+                self.handle(), tuple(wanted.get(axis, slice(0, 1)) for axis in self.stored_axes)
+            )
         except (VolprocError, MemoryError):
             raise
         except Exception as error:  # each decoder has errors of its own
-            failure = explained(error, "read", self.location)
+            failure = translate_error(error, "read", self.location)
             if isinstance(failure, OSError):
                 failure = InputError(f"cannot read {failure.filename}: {failure.strerror}")
             raise failure from error
-        order = sorted(range(data.ndim), key=lambda i: self.meta.axes.find(self.stored[i]))
+        order = sorted(range(data.ndim), key=lambda i: self.meta.axes.find(self.stored_axes[i]))
         return np.ascontiguousarray(data.transpose(order), self.meta.dtype).reshape(shape)
 
-    def read_each(self, indices: Iterator[Index]) -> Iterator[NDArray[Any]]:
+    def read_each(self, indices: Iterator[Box]) -> Iterator[NDArray[Any]]:
         return map(self.read, indices)
 
+    def manifest(self) -> Manifest | None:
+        """If volproc wrote this level, return the manifest that is stored with it now."""
+        return None
+
     def identity(self) -> str:
-        now = self.afresh() if self.afresh else self
+        """Return a digest of the content as it is now, from a bounded sample. The path is not in it."""
+        now = self.reopen() if self.reopen else self
         meta = now.meta
         facts = (meta.shape, meta.dtype.name, meta.axes, meta.voxel_size, meta.translation, meta.unit)
         digest = hashlib.sha256(repr(facts).encode())
@@ -94,7 +105,7 @@ class Reader(Source):
     def require_shape(self, found: tuple[int, ...], dtype: Any) -> None:
         """For `connect`: the file may have been replaced since its metadata was read."""
         lengths = dict(zip(self.meta.axes, self.meta.shape, strict=True))
-        if tuple(found) != tuple(lengths.get(axis, 1) for axis in self.stored):
+        if tuple(found) != tuple(lengths.get(axis, 1) for axis in self.stored_axes):
             raise InputError(f"{self.location} changed since it was opened: its shape is now {tuple(found)}")
         # Masks are stored as bytes where the format has no bool.
         if dtype.name != self.meta.dtype.name and (dtype.name, self.meta.dtype.name) != ("uint8", "bool"):
@@ -112,7 +123,7 @@ def plane_chunk(plane: tuple[int, ...], piece: tuple[int, ...]) -> tuple[int, ..
     return plane if math.prod(plane) <= _WHOLE_PLANE else piece
 
 
-def _slabs(meta: Meta) -> Iterator[Index]:
+def _slabs(meta: Meta) -> Iterator[Box]:
     """The whole volume in C order, in pieces of bounded size."""
     steps: list[int] = []
     room = HASHED_WHOLE // meta.dtype.itemsize
@@ -125,7 +136,7 @@ def _slabs(meta: Meta) -> Iterator[Index]:
     return itertools.product(*spans)
 
 
-def _samples(meta: Meta) -> Iterator[Index]:
+def _samples(meta: Meta) -> Iterator[Box]:
     """Windows spread over the volume, each within one chunk; fewer where chunks are slow to decode."""
     space = len(meta.spatial_axes)
     chunks = (1,) * (len(meta.shape) - space) + (meta.chunks or (8, 256, 256)[-space:])

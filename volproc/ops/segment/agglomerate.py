@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.algorithms.agglomeration import MAX_FRAGMENTS, Links, agglomerate
-from volproc.algorithms.fragments import Table
+from volproc import checks
+from volproc.algorithms.segmentation.agglomeration import MAX_FRAGMENTS, Links, agglomerate
+from volproc.algorithms.segmentation.fragments import Table
 from volproc.errors import InputError, VolprocError
-from volproc.graph import checks
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
 from volproc.ops.segment.predict import Predict
 from volproc.ops.segment.segmenter import Segmenter
-from volproc.storage.files import replacing
+from volproc.storage.fs.atomic import replacing
 
 _BATCH = 2**18  # rows of the blocks' tables that are worked on at once
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.algorithms.fragments import Table, adjacencies, compact
+from volproc.algorithms.segmentation.fragments import Table, adjacencies, compact
 from volproc.graph.block import Block
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord

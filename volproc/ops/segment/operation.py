@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from volproc import checks
 from volproc.errors import InputError
-from volproc.graph import checks
 from volproc.graph.grid import Grid
-from volproc.graph.mask import mask_notes
 from volproc.graph.operation import VolumeOperation, grid_for
 from volproc.graph.stage import RESOURCES, Stage
 from volproc.graph.volume import Volume
+from volproc.ops.mask import mask_notes
 from volproc.ops.segment.agglomerate import Agglomerate, Merging
 from volproc.ops.segment.faces import Faces
-from volproc.ops.segment.model import Model
+from volproc.ops.segment.models.base import Model
+from volproc.ops.segment.models.watershed import Watershed
 from volproc.ops.segment.predict import GatherStatistics, Predict
 from volproc.ops.segment.relabel import Relabel
 from volproc.ops.segment.segmenter import Segmenter, Step
-from volproc.ops.segment.watershed import Watershed
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.algorithms.fragments import compact
+from volproc.algorithms.segmentation.fragments import compact
 from volproc.errors import VolprocError
 from volproc.ledger.records import decode, encode
-from volproc.storage.files import write_bytes
+from volproc.storage.fs.atomic import write_bytes
 
 
 @dataclass(frozen=True)

@@ -12,20 +12,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.algorithms.fragments import fragments
 from volproc.algorithms.histogram import Histogram
+from volproc.algorithms.segmentation.fragments import fragments
 from volproc.errors import VolprocError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
-from volproc.graph.mask import surveyed
-from volproc.graph.record import require_format
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
-from volproc.ops.segment.model import Patch, Statistics
+from volproc.ops.mask import surveyed
+from volproc.ops.segment.models.base import Patch, Statistics
 from volproc.ops.segment.packing import BlockFiles
 from volproc.ops.segment.segmenter import Segmenter
 from volproc.ops.segment.slabs import Slabs
-from volproc.storage.files import read_json, write_json
+from volproc.storage.fs.atomic import read_json, write_json
+from volproc.storage.manifest import require_format
 
 FORMAT = 1  # of the intermediates and block records of all the stages of a segmentation
 

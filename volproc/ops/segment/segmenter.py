@@ -11,13 +11,13 @@ import numpy as np
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
+from volproc import checks
+from volproc.algorithms.boxes import box_of
 from volproc.errors import InputError, VolprocError
-from volproc.graph import checks
-from volproc.graph.block import slices
-from volproc.graph.calling import UserFunction
-from volproc.graph.mask import Mask
 from volproc.graph.volume import Volume, open
-from volproc.ops.segment.model import Model, Patch, Predict, Setting, Statistics
+from volproc.ops.mask import Mask
+from volproc.ops.segment.models.base import Model, Patch, Predict, Setting, Statistics
+from volproc.ops.user_function import UserFunction
 
 Step = Callable[..., Any] | tuple[Callable[..., Any], Mapping[str, Any]]
 
@@ -62,7 +62,7 @@ class Segmenter:
         self, read: Callable[[], NDArray[Any]], mask: Mask | None, time: int, read_roi: Roi, write_roi: Roi
     ) -> Patch | None:
         """The preprocessed voxels of `read_roi`. None, with no `read`, if `write_roi` is masked out."""
-        crop, core = slices(read_roi), slices(write_roi - read_roi.begin)
+        crop, core = box_of(read_roi), box_of(write_roi - read_roi.begin)
         inside = mask.read(time, read_roi) if mask else None
         if inside is not None and not inside[core].any():
             return None

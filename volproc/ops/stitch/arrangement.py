@@ -10,14 +10,14 @@ import numpy as np
 
 from volproc.algorithms.stitching.blending import Placed, Warp, on_common_grid
 from volproc.errors import InputError
-from volproc.graph.layout import Placement
+from volproc.ops.stitch.layout import TilePlacement
 from volproc.ops.stitch.tiles import TileLevel, Tiles
 
 
 class Arrangement:
     """One level of the tiles, placed by a layout or else by the stage, and the volume that holds them all."""
 
-    def __init__(self, tiles: Tiles, level: TileLevel, placement: Placement | None) -> None:
+    def __init__(self, tiles: Tiles, level: TileLevel, placement: TilePlacement | None) -> None:
         meta, size = level.volumes[0].meta, np.array(tiles.voxel_size)
         meshes = [None] * len(tiles) if placement is None else placement.meshes
         if placement is not None:
@@ -47,7 +47,7 @@ class Arrangement:
         )
 
 
-def _rows_for(tiles: Tiles, placement: Placement) -> list[int]:
+def _rows_for(tiles: Tiles, placement: TilePlacement) -> list[int]:
     """For each tile, its row in the layout: by path or name if those are the layout's, and else by order."""
     if placement.shapes.shape != tiles.shapes.shape:
         raise InputError(
@@ -69,7 +69,7 @@ def _rows_for(tiles: Tiles, placement: Placement) -> list[int]:
     return order
 
 
-def _by_stage(tiles: Tiles, placement: Placement) -> list[int] | None:
+def _by_stage(tiles: Tiles, placement: TilePlacement) -> list[int] | None:
     """Another channel's files may be listed in another order, with the same stage positions."""
     if tiles.stage is None:
         return None

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from volproc import checks
 from volproc.errors import InputError
-from volproc.graph import checks
 
 _SPELLINGS = (("z", "y", "x"), ("z", "row|r", "column|col|c"))
 _COORDINATE_STEP = 10  # numbers in names that are all this far apart are stage coordinates, not indices

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from volproc import checks
 from volproc.algorithms.stitching.blending import BLENDS, blend_tiles
 from volproc.errors import InputError
-from volproc.graph import checks
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid, default_block
-from volproc.graph.layout import Layout, Placement
 from volproc.graph.operation import VolumeOperation
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume
 from volproc.ops.stitch.arrangement import Arrangement
+from volproc.ops.stitch.layout import Layout, TilePlacement
 from volproc.ops.stitch.opening import as_tiles
 from volproc.ops.stitch.reading import TileReader
 from volproc.ops.stitch.registration import Registration
@@ -81,8 +81,8 @@ class _Fusion(VolumeOperation):
         super().__init__(out, storage, {**tiles.inputs(), "layout": layout})
         self.tiles, self.layout, self.level, self._asked = tiles, layout, tiles.level(level), blend
         self.blend = "nearest" if tiles.meta.is_labels and blend == "feather" else blend
-        self._planned: Placement | None = None
-        self._arranged: tuple[Placement | None, Arrangement] | None = None
+        self._planned: TilePlacement | None = None
+        self._arranged: tuple[TilePlacement | None, Arrangement] | None = None
         if layout is not None and isinstance(layout.operation, Registration):
             self._planned = layout.operation.estimate()
 

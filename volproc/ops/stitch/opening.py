@@ -14,16 +14,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from volproc import checks
 from volproc.algorithms.stitching.overlaps import grid_positions
 from volproc.errors import InputError
-from volproc.graph import checks
 from volproc.graph.volume import open
 from volproc.ops.stitch.cells import cells_of_grid, cells_of_names
 from volproc.ops.stitch.tiles import Tiles
-from volproc.storage import formats, images, nodes, places
-from volproc.storage.chunked import RECORD
-from volproc.storage.positions import PIXELS, Positions, locate, read_positions
+from volproc.storage.fs import paths
+from volproc.storage.readers import formats
+from volproc.storage.tiles.positions import PIXELS, Positions, locate, read_positions
 from volproc.storage.units import unit_ratio
+from volproc.storage.zarr_n5 import images, nodes
+from volproc.storage.zarr_n5.array_reader import MANIFEST_KEY
 
 _IMAGES = (*itertools.chain(*formats.SLICES), ".zarr", ".n5")
 _WIDEST = 2**31  # voxels
@@ -97,7 +99,7 @@ def _gather(source: Any, opening: dict[str, Any], grid: Any, overlap: Any, flip:
     if _is_listing(source):
         if grid is not None or overlap is not None:
             raise InputError(f"{source} gives the tiles' positions, so leave out grid= and overlap=")
-        return _listed(Path(places.absolute(source)), opening, flip, swap)
+        return _listed(Path(paths.absolute(source)), opening, flip, swap)
     tiles = Tiles([open(each, **opening) for each in _members(source)])
     ndim, carried = tiles.shapes.shape[1], len(tiles) == 1 or np.ptp(tiles.carried, axis=0).any()
     if grid is None and overlap is None and carried:
@@ -124,12 +126,12 @@ def _gather(source: Any, opening: dict[str, Any], grid: Any, overlap: Any, flip:
 def _is_listing(source: Any) -> bool:
     if not isinstance(source, str | os.PathLike):
         return False
-    path = places.absolute(source)
+    path = paths.absolute(source)
     return os.path.isfile(path) and not path.lower().endswith(_IMAGES)
 
 
 def _listings_in(source: Any) -> str:
-    names = places.entries(places.absolute(source)) if isinstance(source, str | os.PathLike) else []
+    names = paths.entries(paths.absolute(source)) if isinstance(source, str | os.PathLike) else []
     found = [name for name in names if re.fullmatch(r".*(tileconf|global-pos).*\.txt|.*\.csv", name, re.I)]
     return f", such as {os.path.join(source, found[0])}" if found else ""
 
@@ -139,23 +141,25 @@ def _members(source: Any) -> list[Any]:
         if not isinstance(source, Iterable) or hasattr(source, "dtype") or not (members := list(source)):
             raise InputError("tiles are a folder, a file of positions, or a list of at least one volume")
         return members
-    path = places.absolute(source)
-    if not places.is_remote(path) and not os.path.exists(path):
-        paths = glob.glob(path)
-        if not paths:
+    path = paths.absolute(source)
+    if not paths.is_remote(path) and not os.path.exists(path):
+        entries = glob.glob(path)
+        if not entries:
             raise InputError(f"{path} {'matches nothing' if glob.has_magic(path) else 'does not exist'}")
     elif os.path.isfile(path) or _is_image(path):
         raise InputError(f"{path} is one image; tiles are a folder of images, a list, or a file of positions")
     elif path.startswith(("http://", "https://")):
         raise InputError(f"{path} cannot be listed; give a list of the tiles' URLs, or a local file of them")
     else:
-        paths = [f"{path}/{name}" for name in places.entries(path)]
-    paths = [each for each in paths if not _NO_TILE.fullmatch(places.name(each)) and not _is_fused(each)]
-    stores = [each for each in paths if each.lower().endswith(_IMAGES) or images.find_node(each) is not None]
+        entries = [f"{path}/{name}" for name in paths.entries(path)]
+    entries = [each for each in entries if not _NO_TILE.fullmatch(paths.name(each)) and not _is_fused(each)]
+    stores = [
+        each for each in entries if each.lower().endswith(_IMAGES) or images.find_node(each) is not None
+    ]
     # Plain folders count only where there is nothing else: each then holds a tile's slices.
-    if not (found := stores or list(filter(os.path.isdir, paths))):
+    if not (found := stores or list(filter(os.path.isdir, entries))):
         raise InputError(f"{path} holds no tiles that volproc can read")
-    return sorted(found, key=places.natural_key)
+    return sorted(found, key=paths.natural_key)
 
 
 def _is_image(path: str) -> bool:
@@ -165,7 +169,7 @@ def _is_image(path: str) -> bool:
 
 def _is_fused(path: str) -> bool:
     """An output among its own tiles must not become one of them when the command is run again."""
-    record = node.attributes.get(RECORD) if (node := nodes.read_node(path)) else None
+    record = node.attributes.get(MANIFEST_KEY) if (node := nodes.read_node(path)) else None
     return isinstance(record, dict) and record.get("operation") == "fuse"
 
 

@@ -12,7 +12,7 @@ from funlib.geometry import Roi
 from volproc.algorithms.stitching.sampling import Array, binned
 from volproc.graph.block import read_region
 from volproc.graph.volume import Volume
-from volproc.storage.source import Source
+from volproc.storage.reader import Reader
 
 _OPEN = 16  # tiles
 PIECE_VOXELS = 2**23
@@ -47,7 +47,7 @@ class TileReader:
         halves = (begin, np.where(first, first, counts)), (begin + first * bins, counts - first)
         return np.concatenate([self._pieces(tile, time, at, n, bins) for at, n in halves], axis)
 
-    def _open(self, tile: int) -> Source:
+    def _open(self, tile: int) -> Reader:
         source = self._volumes[tile].source()
         # A source keeps its file open for as long as it lives, and a copy lives only while it is in use.
         return source if source.path is None else copy.deepcopy(source)

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from volproc import checks
 from volproc.algorithms.stitching.mesh import node_points
 from volproc.algorithms.stitching.overlaps import grid_positions, offsets
 from volproc.algorithms.stitching.sampling import Array
 from volproc.algorithms.stitching.verdicts import STATUSES
 from volproc.errors import InputError
-from volproc.graph import checks
 from volproc.graph.destination import FileDestination
-from volproc.graph.layout import Layout, Placement
 from volproc.graph.operation import Operation
 from volproc.graph.stage import Stage
 from volproc.ledger import BlockRecord
+from volproc.ops.stitch.layout import Layout, TilePlacement
 from volproc.ops.stitch.opening import as_tiles
 from volproc.ops.stitch.rigid import Overlap, Pairs, Solve
 from volproc.ops.stitch.scene import Scene
@@ -99,13 +99,13 @@ class Registration(Operation):
             return []
         return ["no two tiles overlap at their stage positions; check the positions' unit and the voxel size"]
 
-    def estimate(self) -> Placement:
+    def estimate(self) -> TilePlacement:
         """The layout as far as it is known beforehand."""
         tiles, size = self.scene.tiles, np.array(self.scene.tiles.voxel_size)
         stage = tiles.stage
         if tiles.cells is not None:
             stage = grid_positions(tiles.cells, tiles.shapes, np.full(len(size), _USUAL_OVERLAP))
-        return Placement(
+        return TilePlacement(
             axes=tiles.meta.spatial_axes,
             unit=tiles.unit,
             voxel_size=size,
@@ -139,7 +139,7 @@ class Registration(Operation):
             findings.insert(0, f"the tiles overlap by {', '.join(spans)}")
         return findings + self._troubles(placement, solved["groups"])
 
-    def _troubles(self, placement: Placement, groups: Array) -> list[str]:
+    def _troubles(self, placement: TilePlacement, groups: Array) -> list[str]:
         found, tiles = [], self.scene.tiles
         for status, why in (
             ("inconsistent", "contradict the others"),
@@ -174,7 +174,7 @@ def _links(pairs: Array, solved: BlockRecord) -> list[dict[str, Any]]:
     return links
 
 
-def _warps_explain(link: dict[str, Any], placement: Placement, tolerance: Array) -> bool:
+def _warps_explain(link: dict[str, Any], placement: TilePlacement, tolerance: Array) -> bool:
     """Whether the tiles are clearly warped, and so warped have the link's shift in part of their overlap."""
     rigid, elastic = placement.elastic["rigid_error"], placement.elastic["elastic_error"]
     if elastic is None or elastic > rigid / 2:

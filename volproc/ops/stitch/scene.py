@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from volproc import checks
 from volproc.algorithms.stitching.mesh import node_counts
 from volproc.algorithms.stitching.overlaps import overlapping_pairs, shared_extents
 from volproc.algorithms.stitching.sampling import Array, bins_for
 from volproc.errors import InputError
-from volproc.graph import checks
 from volproc.graph.volume import open
 from volproc.ops.stitch.reading import TileReader
 from volproc.ops.stitch.tiles import TileLevel, Tiles

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from volproc import checks
 from volproc.errors import InputError
-from volproc.graph import checks
 from volproc.graph.volume import Volume
 from volproc.storage.meta import Meta
 from volproc.storage.units import unit_ratio

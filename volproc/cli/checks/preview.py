@@ -1,0 +1,37 @@
+"""`volproc preview`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+from volproc.cli.operations.segment import segment_options
+from volproc.cli.options import INTS, source_options
+
+
+@click.command()
+@click.argument("source", metavar="IN")
+@click.argument("picture", metavar="[PNG]", default="preview.png")
+@click.option(
+    "--at", type=INTS, metavar="Z,Y,X", help="A voxel of the block.  [default: a block with signal]"
+)
+@segment_options
+@source_options
+def preview(source: str, picture: str, at: Any, segmenting: dict[str, Any], opening: dict[str, Any]) -> None:
+    """Segment one block, and estimate the whole run.
+
+    It writes only the picture PNG, by default preview.png.
+    """
+    import volproc as vp
+    from volproc.ops.segment.preview.result import picture_path
+
+    volume, path = vp.open(source, **opening), picture_path(picture)
+    if os.path.realpath(path) in [
+        os.path.realpath(each) for each in (source, segmenting.get("mask", source))
+    ]:
+        raise vp.InputError(f"{picture} is an input; name another picture")
+    result = vp.preview(volume, at=at, **segmenting)
+    result.save(path)
+    click.echo(f"{result}\npicture: {path}")

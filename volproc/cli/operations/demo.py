@@ -1,0 +1,64 @@
+"""`volproc demo`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from volproc.cli.running import run_options
+from volproc.errors import VolprocError
+
+_SHAPE, _BLOCK, _DIAMETER = (64, 144, 192), (32, 48, 48), 19
+_ZOOM, _GAP = 2, 8
+
+
+@click.command()
+@click.argument(
+    "folder", metavar="[DIR]", default="volproc-demo", type=click.Path(file_okay=False, path_type=Path)
+)
+@run_options
+def demo(folder: Path, runner: Any) -> None:
+    """Segment generated cells in blocks, and compare with the whole volume.
+
+    The volumes and a picture go to DIR, by default volproc-demo.
+    """
+    import numpy as np
+
+    import volproc as vp
+    from volproc.algorithms.segmentation.cells import cells, render
+    from volproc.algorithms.segmentation.seams import seam_score
+
+    image, model = render(cells(_SHAPE, _DIAMETER, keep=0.85)), vp.Watershed(diameter=_DIAMETER)
+    raw = vp.convert(vp.open(image, voxel_size=0.5, unit="micrometer"), folder / "raw.ome.zarr")
+    result = vp.segment(raw, folder / "cells.ome.zarr", model=model, block=_BLOCK)
+    if runner(result) is None:
+        return
+    found, whole = result.read(), model(image)
+    _draw(image, found, picture := folder / "demo.png")
+    score, differing = seam_score(whole, found, _BLOCK), np.count_nonzero(found != whole)
+    click.echo(
+        f"In blocks of {_BLOCK}: {found.max()} objects. On the whole volume at once: {whole.max()}.\n"
+        f"Block faces cut {score.cut} of them. Wrong objects: {score.wrong}. "
+        f"Voxels that differ: {differing}.\n"
+        f"Picture: {picture}"
+    )
+    if differing:
+        raise VolprocError("the two results should be identical, so this installation is faulty")
+
+
+def _draw(image: Any, labels: Any, path: Path) -> None:
+    """The plane at a block face, beside its objects and the other faces."""
+    import numpy as np
+    from PIL import Image
+
+    from volproc.algorithms.segmentation.outlines import grey, outlined, zoomed
+
+    plane, objects = (zoomed(volume[_BLOCK[0]], (_ZOOM, _ZOOM)) for volume in (image, labels))
+    plain = grey(plane)
+    marked = outlined(plain, objects, tint=0.35)
+    rows, columns = (_ZOOM * size for size in _BLOCK[1:])
+    marked[rows::rows] = marked[:, columns::columns] = 255
+    gap = np.full((len(plain), _GAP, 3), 255, np.uint8)
+    Image.fromarray(np.hstack([plain, gap, marked])).save(path, optimize=True)

@@ -1,0 +1,78 @@
+"""`volproc worker`."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any, TextIO
+from urllib.parse import unquote_to_bytes
+
+import click
+
+from volproc.cli.running import WORKDIR
+
+_THREADS = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "VOLPROC_THREADS",
+)
+
+
+@click.command()
+@click.argument("out", metavar="OUT")
+@click.option("--needs", type=click.Choice(["cpu", "gpu"]), default="cpu", help="The stages to serve.")
+@click.option("--threads", type=click.IntRange(1), help="[default: the cores of its Slurm job, else 1]")
+@click.option("--wait", type=float, default=600, show_default=True, help="Seconds to wait for the run.")
+@click.option("--db", metavar="URL", help="The run's MongoDB, if this host knows it by another address.")
+@WORKDIR
+@click.option("--run", hidden=True)  # with it, the driver starts its own workers, and OUT is its folder
+@click.option("--name", hidden=True)
+def worker(
+    out: str,
+    needs: str,
+    threads: int | None,
+    wait: float,
+    db: str | None,
+    workdir: str | None,
+    run: str | None,
+    name: str | None,
+) -> None:
+    """Join the run that is making an output, until it ends."""
+    # Libraries read these once, on import.
+    count = threads or os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("OMP_NUM_THREADS") or 1
+    os.environ.update(dict.fromkeys(_THREADS, str(count)), TOKIO_WORKER_THREADS="1")
+    from volproc.engine.worker.joining import Follower, find_run
+    from volproc.engine.worker.process import Worker
+    from volproc.engine.workfolder.folder import WorkFolder
+
+    if run is not None:
+        folder = WorkFolder(Path(os.fsdecode(unquote_to_bytes(out))))
+    elif (found := find_run(out, workdir, wait)) is not None:
+        folder, run = found
+    else:
+        click.echo(f"nothing to do: {out} is finished", err=True)
+        return
+    log = folder.logs / f"{name or f'{socket.gethostname()}-{os.getpid()}'}.log"
+    if name is None:
+        sys.stderr = _Both(sys.stderr, log.open("a"))
+    Worker(Follower(folder, run), needs, db, str(log), launched=name is not None).work()
+
+
+class _Both:
+    """Standard error, copied to the log that `volproc status` names."""
+
+    def __init__(self, stream: TextIO, log: TextIO) -> None:
+        self._stream, self._log = stream, log
+
+    def write(self, text: str) -> int:
+        print(text, end="", file=self._log, flush=True)
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
