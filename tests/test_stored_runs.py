@@ -1,6 +1,7 @@
 """Runs that a release left interrupted are finished by every later one.
 
 `python -m tests.test_stored_runs` adds the archive of this version. Never replace that of a release.
+These runs have no plans. Those in `tests/stored/with_plans/` do, and have their tests in `tests/stored/`.
 """
 
 import contextlib
