@@ -23,7 +23,7 @@ def test_runs_number_crop_and_measure_as_voxels_do():
     np.testing.assert_array_equal(ordered, in_raster_order(labels))
     boxes = [tuple(map(slice, *box)) for box in bounding_boxes(ordered, count)[1:]]
     assert boxes == ndimage.find_objects(ordered)
-    np.testing.assert_array_equal(Runs.of(ordered).within(boxes[-1]).paint(), ordered[boxes[-1]])
+    np.testing.assert_array_equal(Runs.of(ordered).cropped(boxes[-1]).to_array(), ordered[boxes[-1]])
     assert renumber(labels, min_size=30)[1] == 2
 
 

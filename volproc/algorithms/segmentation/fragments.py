@@ -1,7 +1,8 @@
-"""A block's labels as fragments, and how those of two neighbours overlap.
+"""Turning a block's labels into fragments, and finding how the fragments of two blocks overlap.
 
-A fragment is an object as one block saw it. A block numbers its own from 1. Some lie only in the halo:
-they hold no voxels, but an object that crosses an edge or a corner is linked through them.
+A fragment is an object as one block saw it. Each block numbers its own fragments from 1. Some lie only in
+the halo. They hold no voxels of the result, but they link the parts of an object that crosses an edge or a
+corner of the block.
 """
 
 from __future__ import annotations
@@ -12,100 +13,157 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.algorithms.labels import Runs, components
+from volproc.algorithms.boxes import Box
+from volproc.algorithms.labels import Runs, bounding_boxes, components
+from volproc.algorithms.segmentation.agglomeration import best_rows
 
-Table = dict[str, NDArray[Any]]  # columns of equal length
+Table = dict[str, NDArray[Any]]  # named columns of equal length
 
 
 @dataclass(frozen=True)
 class Fragments:
-    """What one block found.
+    """The fragments of one block.
 
-    The table has a row for each fragment: its `size`, `box` and `first` voxel (raveled) in the core,
-    and the voxels `seen` of it in core and halo.
+    Attributes
+    ----------
+    core
+        The fragments within the block's core.
+    labels
+        The fragments in core and halo, before any mask. Neighbouring blocks are compared on these.
+    table
+        One row for each fragment. "size", "box" and "first" (the raveled index of its first voxel) describe
+        its part in the core. "seen" is its number of voxels in core and halo.
+    extents
+        The bounding box of each fragment in core and halo, as (n, 2, ndim).
     """
 
     core: Runs
-    labels: NDArray[np.uint32]  # core and halo, on which neighbours are compared
+    labels: NDArray[np.uint32]
     table: Table
-    extents: NDArray[np.int64]  # the box of all that was seen of each
+    extents: NDArray[np.int64]
 
 
 def fragments(
-    labels: NDArray[Any],
-    core: tuple[slice, ...],
-    rimmed: tuple[slice, ...],
-    inside: NDArray[np.bool_] | None = None,
+    labels: NDArray[Any], core: Box, compared: Box, inside: NDArray[np.bool_] | None = None
 ) -> Fragments | None:
-    """The objects in the `rimmed` part of `labels`, or None if there are none.
+    """Return the fragments of a block, or None if it has none.
 
-    Voxels that are not `inside` belong to no object, but they stay in `labels`: an object that a mask
-    divides along a face is still one.
+    Parameters
+    ----------
+    labels
+        What the model found in the block's core and halo.
+    core
+        Where the core lies in `labels`.
+    compared
+        The core, grown by the overlap width within which neighbouring blocks are compared. Objects that
+        do not reach into this box are left out.
+    inside
+        The mask, if there is one. Voxels outside it belong to no object. They do stay in
+        `Fragments.labels`, so that an object which the mask divides along a face remains one object.
     """
-    whole = Runs.of(labels)
-    ids = np.unique(whole.within(rimmed).labels)
-    if not (count := len(ids)):
+    unmasked = Runs.of(labels)
+    ids = np.unique(unmasked.cropped(compared).labels)
+    count = len(ids)
+    if count == 0:
         return None
-    whole = whole.numbered(ids)
-    painted = whole.paint()
-    seen = whole if inside is None else Runs.of(_attached(painted * inside, core))
-    own = seen.within(core)
-    columns = {"size": own.sizes, "seen": seen.sizes, "first": own.firsts, "box": own.boxes}
-    table = {name: compact(column(count)[1:]) for name, column in columns.items()}
-    return Fragments(own, painted, table, seen.boxes(count)[1:])
+    unmasked = unmasked.renumbered(ids)
+    renumbered = unmasked.to_array()
+
+    seen = unmasked if inside is None else Runs.of(_connected_to_core(renumbered * inside, core))
+    in_core = seen.cropped(core)
+    table = {
+        "size": compact(in_core.sizes(count)[1:]),
+        "seen": compact(seen.sizes(count)[1:]),
+        "first": compact(in_core.first_voxels(count)[1:]),
+        "box": compact(in_core.boxes(count)[1:]),
+    }
+    return Fragments(in_core, renumbered, table, extents=seen.boxes(count)[1:])
 
 
-def adjacencies(ours: NDArray[Any], theirs: NDArray[Any], face: tuple[slice, ...] | None) -> Table:
-    """The pairs of fragments that overlap, on a slab that two neighbours have both labelled.
+def adjacencies(slab_a: NDArray[Any], slab_b: NDArray[Any], face: Box | None) -> Table:
+    """Return the pairs of fragments that overlap in a slab which two neighbouring blocks have both labelled.
 
-    `face` is the part of the slab within one voxel of both blocks. For fragments `a` and `b`, the table
-    has their `overlap` and `union` in voxels, whether they `touch` (share a voxel of `face`), and whether
-    they `match`: each is the other's best, and one of them reaches the face.
+    Parameters
+    ----------
+    slab_a, slab_b
+        The same voxels, with the fragment ids of the one block and of the other.
+    face
+        The part of the slab that lies within one voxel of both blocks. Pass None if the fragments are known
+        to be true parts of the whole volume's objects: every overlap is then a perfect match.
 
-    With no `face`, the labels are known to be pieces of the same objects, and each pair is a perfect match.
+    Returns
+    -------
+    Table
+        One row for each pair, with these columns:
+
+        - "a" and "b": the ids of the two fragments.
+        - "overlap" and "union": the number of the slab's voxels in both of them, and in either.
+        - "touch": whether they share a voxel of `face`.
+        - "match": whether each is the other's best partner by intersection over union, and at least one
+          of them reaches the face.
     """
-    width = int(theirs.max()) + 1
-    keys, overlap = _pairs(ours, theirs, width)
-    a, b = np.divmod(keys, width)
-    union, touch, match = overlap, np.ones(len(keys), bool), np.ones(len(keys), bool)
-    if face is not None:
-        union = np.bincount(ours.ravel())[a] + np.bincount(theirs.ravel())[b] - overlap
-        match = _best(a, overlap / union) & _best(b, overlap / union)
-    if face is not None and ours[face].shape != ours.shape:
-        touch = np.isin(keys, _pairs(ours[face], theirs[face], width)[0])
-        # At the slab's outer limits there are only tips, and those of two touching cells can coincide.
-        match &= _reaches(ours, face)[a] | _reaches(theirs, face)[b]
+    stride = int(slab_b.max()) + 1
+    pairs, overlap = _overlapping_pairs(slab_a, slab_b, stride)
+    a, b = np.divmod(pairs, stride)
+    touch = np.ones(len(pairs), bool)
+    if face is None:
+        union = overlap
+        match = np.ones(len(pairs), bool)
+    else:
+        union = np.bincount(slab_a.ravel())[a] + np.bincount(slab_b.ravel())[b] - overlap
+        iou = overlap / union
+        match = _is_best_pair(a, iou) & _is_best_pair(b, iou)
+        slab_is_wider_than_face = slab_a[face].shape != slab_a.shape
+        if slab_is_wider_than_face:
+            pairs_on_face, _ = _overlapping_pairs(slab_a[face], slab_b[face], stride)
+            touch = np.isin(pairs, pairs_on_face)
+            # An object that only enters the slab's outer part shows just its tip there, and the tips of
+            # two touching cells can coincide.
+            match &= _reaches_face(slab_a, face)[a] | _reaches_face(slab_b, face)[b]
     return {"a": a, "b": b, "overlap": overlap, "union": union, "touch": touch, "match": match}
 
 
 def compact(column: NDArray[Any]) -> NDArray[Any]:
-    """Flags as they are, and counts in the smallest type that holds them."""
-    return column if column.dtype == bool else column.astype(np.min_scalar_type(int(column.max(initial=0))))
+    """Return a column of counts in the smallest type that holds them. A boolean column stays as it is."""
+    if column.dtype == bool:
+        return column
+    largest = int(column.max(initial=0))
+    return column.astype(np.min_scalar_type(largest))
 
 
-def _attached(labels: NDArray[Any], core: tuple[slice, ...]) -> NDArray[Any]:
-    """Only what connects to the core. A part that the mask cuts off is no sliver of the rest."""
-    pieces = components(labels, labels.ndim)
-    attached = np.zeros(int(pieces.max()) + 1, bool)
-    attached[pieces[core]] = True
-    return labels * attached[pieces]
+def _connected_to_core(labels: NDArray[Any], core: Box) -> NDArray[Any]:
+    """Return `labels` without the parts of objects that are not connected to the core.
+
+    If the parts that a mask cuts off were counted as seen, the part in the core could pass for a sliver.
+    """
+    parts = components(labels, connectivity=labels.ndim)
+    is_connected = np.zeros(int(parts.max()) + 1, bool)
+    is_connected[parts[core]] = True
+    return labels * is_connected[parts]
 
 
-def _pairs(ours: NDArray[Any], theirs: NDArray[Any], width: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    both = (ours != 0) & (theirs != 0)
-    return np.unique(ours[both].astype(np.int64) * width + theirs[both], return_counts=True)
+def _overlapping_pairs(
+    slab_a: NDArray[Any], slab_b: NDArray[Any], stride: int
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return each overlapping pair of ids as the number `a * stride + b`, and the voxels that it shares."""
+    in_both = (slab_a != 0) & (slab_b != 0)
+    pairs = slab_a[in_both].astype(np.int64) * stride + slab_b[in_both]
+    return np.unique(pairs, return_counts=True)
 
 
-def _best(owner: NDArray[Any], score: NDArray[Any]) -> NDArray[np.bool_]:
-    """For each pair, whether it scores highest among those of its owner; the first wins a tie."""
-    order = np.lexsort((-score, owner))
-    best = np.zeros(len(owner), bool)
-    best[order[np.unique(owner[order], return_index=True)[1]]] = True
-    return best
+def _is_best_pair(ids: NDArray[Any], scores: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return, for each pair, whether it scores highest among the pairs with the same fragment in `ids`."""
+    is_best = np.zeros(len(ids), bool)
+    is_best[best_rows(ids, scores)] = True
+    return is_best
 
 
-def _reaches(slab: NDArray[Any], face: tuple[slice, ...]) -> NDArray[np.bool_]:
-    """For each id, whether its box meets the face. A box, since a thin tip can have gaps."""
-    boxes = Runs.of(slab).boxes(int(slab.max()))
-    low, high = [part.start for part in face], [part.stop for part in face]
-    return ((boxes[:, 0] < high) & (boxes[:, 1] > low)).all(axis=1)
+def _reaches_face(slab: NDArray[Any], face: Box) -> NDArray[np.bool_]:
+    """Return, for each id, whether its bounding box meets the face.
+
+    The box is tested instead of the voxels, because a thin tip can have gaps.
+    """
+    boxes = bounding_boxes(slab, int(slab.max()))
+    face_begin = [part.start for part in face]
+    face_end = [part.stop for part in face]
+    return ((boxes[:, 0] < face_end) & (boxes[:, 1] > face_begin)).all(axis=1)

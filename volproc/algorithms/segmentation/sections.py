@@ -1,4 +1,4 @@
-"""A picture of a labelled block in three planes."""
+"""Drawing a labelled block in three orthogonal planes."""
 
 from __future__ import annotations
 
@@ -8,13 +8,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.algorithms.segmentation.outlines import grey, outlined, zoomed
+from volproc.algorithms.segmentation.outlines import DISPLAY_PERCENTILES, grey, outlined, zoomed
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_SIDES = (560, 2048)  # pixels that the longest side is brought between
-_GAP = 24
+# In pixels.
+_MIN_SIDE = 560  # the block's longest side is zoomed to lie between these two lengths
+_MAX_SIDE = 2048
+_GAP = 24  # around each panel
+_CAPTION_WIDTH = 110
+_CAPTION_TOP = 3
+_FONT_SIZE = 15
+
+_TINT = 0.08
+_SAMPLE_SIZE = 2**18  # about this many voxels are enough to choose the contrast
 
 
 def sections(
@@ -24,33 +32,64 @@ def sections(
     voxel_size: Sequence[float],
     origin: Sequence[int],
 ) -> Image:
-    """The planes `through` one voxel, side by side and in true proportion. A 2D block has one.
+    """Return a picture of the three planes through one voxel, side by side and in true proportion.
 
-    `image` may have a leading channel axis. Captions count voxels from `origin`.
+    Parameters
+    ----------
+    image
+        The block. If it has a leading channel axis, each pixel shows the brightest channel.
+    labels
+        The block's objects. If they are 2D, the picture has a single plane.
+    through
+        The voxel of the block in which the planes meet.
+    voxel_size
+        The size of a voxel along each spatial axis.
+    origin
+        Where the block begins in the volume. The captions give positions in the volume.
     """
+    channels = image.reshape(-1, *labels.shape)
+    limits = [_display_limits(channel) for channel in channels]  # the same for all planes
+    longest_side = np.clip(max(labels.shape), _MIN_SIDE, _MAX_SIDE)
+    pixels_per_unit = longest_side / np.multiply(labels.shape, voxel_size).max()
+    zoom = pixels_per_unit * np.array(voxel_size)
+
+    def draw(plane: tuple[Any, ...], plane_zoom: NDArray[Any]) -> NDArray[np.uint8]:
+        greys = [grey(channel[plane], limit) for channel, limit in zip(channels, limits, strict=True)]
+        picture = zoomed(np.max(greys, axis=0), plane_zoom.tolist())
+        return outlined(picture, zoomed(labels[plane], plane_zoom.tolist()), tint=_TINT)
+
+    if labels.ndim != 3:
+        return _side_by_side({"yx": draw((...,), zoom)})
+    panels = {}
+    for axis, name in enumerate("zyx"):
+        plane = (slice(None),) * axis + (through[axis],)
+        other_axes = "zyx".replace(name, "")
+        caption = f"{other_axes} at {name} = {origin[axis] + through[axis]}"
+        panels[caption] = draw(plane, np.delete(zoom, axis))
+    return _side_by_side(panels)
+
+
+def _display_limits(channel: NDArray[Any]) -> list[float] | None:
+    """Return the intensities to show as black and white, or None if a sample finds no finite value."""
+    stride = (channel.size // _SAMPLE_SIZE) | 1  # odd, and so never 0
+    sample = channel.flat[::stride]
+    finite = sample[np.isfinite(sample)].astype(np.float64)
+    if not finite.size:
+        return None
+    return np.percentile(finite, DISPLAY_PERCENTILES).tolist()
+
+
+def _side_by_side(panels: dict[str, NDArray[np.uint8]]) -> Image:
+    """Return a white sheet with the pictures in a row, each below its caption."""
     from PIL import Image, ImageDraw, ImageFont
 
-    channels = image.reshape(-1, *labels.shape)
-    extent = np.multiply(labels.shape, voxel_size)
-    zoom = np.clip(max(labels.shape), *_SIDES) / extent.max() * np.array(voxel_size)
-    # One range for all planes; a sample is enough for it.
-    samples = [each.flat[:: each.size // 2**18 | 1] for each in channels]
-    finite = [each[np.isfinite(each)].astype(np.float64) for each in samples]
-    limits = [np.percentile(each, (0.5, 99.8)).tolist() if each.size else None for each in finite]
-    panels = {}
-    for axis in range(3) if labels.ndim == 3 else [None]:
-        index = (...,) if axis is None else (*[slice(None)] * axis, through[axis])
-        factors = [factor for other, factor in enumerate(zoom) if other != axis]
-        light = np.max([grey(each[index], at) for each, at in zip(channels, limits, strict=True)], axis=0)
-        caption = "yx"
-        if axis is not None:
-            caption = f"{'zyx'.replace('zyx'[axis], '')} at {'zyx'[axis]} = {origin[axis] + through[axis]}"
-        panels[caption] = outlined(zoomed(light, factors), zoomed(labels[index], factors), tint=0.08)
-
-    widths = [max(panel.shape[1], 110) + _GAP for panel in panels.values()]
-    sheet = Image.new("RGB", (sum(widths) + _GAP, max(map(len, panels.values())) + 2 * _GAP), "white")
-    font = ImageFont.load_default(15)
-    for left, (caption, panel) in zip(np.cumsum([_GAP, *widths]).tolist(), panels.items(), strict=False):
+    widths = {caption: max(panel.shape[1], _CAPTION_WIDTH) + _GAP for caption, panel in panels.items()}
+    height = max(panel.shape[0] for panel in panels.values())
+    sheet = Image.new("RGB", (sum(widths.values()) + _GAP, height + 2 * _GAP), "white")
+    font = ImageFont.load_default(_FONT_SIZE)
+    left = _GAP
+    for caption, panel in panels.items():
         sheet.paste(Image.fromarray(panel), (left, _GAP))
-        ImageDraw.Draw(sheet).text((left, 3), caption, "black", font)
+        ImageDraw.Draw(sheet).text((left, _CAPTION_TOP), caption, "black", font)
+        left += widths[caption]
     return sheet

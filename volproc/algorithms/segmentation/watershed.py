@@ -1,9 +1,16 @@
-"""A watershed in which each voxel's part is decided within one diameter of it.
+"""A watershed that gives the same objects in blocks as on the whole volume.
 
-Flooding from markers depends on the order of a queue that spans the image. Here each voxel only names its
-steepest neighbour uphill, and an object is what these steps connect. A block can therefore find true
-pieces of the whole volume's objects, however far they extend. Every filter is of finite reach and does the
-same arithmetic wherever the array begins, so that even the rounding agrees.
+The usual watershed floods from markers, so its result depends on the order of a queue that spans the image.
+In this one, each voxel is linked to its neighbours using only the data within one object diameter of it.
+A block can therefore find true parts of the whole volume's objects, however far those extend.
+
+1. `heights` makes a landscape that is highest in the middle of each object.
+2. `_climb` lets each voxel follow the steepest way uphill, to a peak.
+3. `_crests` finds the regions that are nearly as high as anything around them.
+4. `_join_peaks` makes one object of all the peaks that are reached from the same crest.
+
+Every filter has a finite radius, and does the same arithmetic wherever the array begins. So even the
+rounding errors agree between blocks.
 """
 
 from __future__ import annotations
@@ -19,132 +26,200 @@ from numpy.typing import NDArray
 
 from volproc.algorithms.boxes import Box
 from volproc.algorithms.labels import components
-from volproc.algorithms.segmentation.agglomeration import groups
+from volproc.algorithms.segmentation.agglomeration import connected_groups
 
-Field = NDArray[np.float32]
+Field = NDArray[np.float32]  # one number for each voxel
 
-# In diameters. What the first three leave of the halo lets a block follow slopes to their peaks.
-_DENOISE, _DEPTH, _BLUR, _CREST = 0.1, 0.35, 0.25, 0.2
-_CREST_HEIGHT = 0.96  # a saddle this high, beside the highest point near it, does not divide two objects
+# Radii, in object diameters. The first three use up part of the halo. The rest of the halo lets a block
+# follow slopes to their peaks.
+_DENOISE_RADIUS = 0.1  # of the blur that removes noise from the image
+_MAX_DEPTH = 0.35  # the distance to the background is measured up to this far
+_SMOOTHING_RADIUS = 0.25  # of the blur that smooths the heights
+_CREST_RADIUS = 0.2  # within which a voxel is compared with the highest point
+
+_SIGMA_PER_RADIUS = 0.55  # of both blurs
+_CREST_HEIGHT = 0.96  # a saddle with this share of the height of the highest point nearby divides no objects
 
 
 @dataclass(frozen=True)
 class Scale:
-    """The diameter of an object, in voxels along each axis."""
+    """The diameter of a typical object, in voxels along each axis, and the distances that follow from it."""
 
     diameters: tuple[float, ...]
 
-    def voxels(self, share: float) -> NDArray[np.int64]:
-        return np.floor(np.multiply(self.diameters, share) + 0.5).astype(np.int64)
+    def voxels(self, radius: float) -> NDArray[np.int64]:
+        """Convert a radius in diameters to the nearest whole number of voxels along each axis."""
+        return np.floor(np.multiply(self.diameters, radius) + 0.5).astype(np.int64)
 
-    def depth(self) -> NDArray[np.int64]:
-        return np.floor(np.multiply(self.diameters, _DEPTH)).astype(np.int64)
+    def max_depth(self) -> NDArray[np.int64]:
+        """Return how many voxels away the background is looked for."""
+        return np.floor(np.multiply(self.diameters, _MAX_DEPTH)).astype(np.int64)
 
-    def context(self) -> NDArray[np.int64]:
-        """How far the voxels lie that decide a height."""
-        return self.voxels(_DENOISE) + self.depth() + self.voxels(_BLUR)
+    def valid_margin(self) -> NDArray[np.int64]:
+        """Return how far beyond a block's core the heights are right, given a halo of one diameter.
 
-    def sight(self) -> NDArray[np.int64]:
-        """How far beyond a block, with a halo of one diameter, the heights are right: 1 or more."""
-        return np.maximum(np.ceil(np.subtract(self.diameters, 1e-6)).astype(np.int64) - self.context(), 1)
+        The margin is at least one voxel.
+        """
+        halo = np.ceil(np.subtract(self.diameters, 1e-6)).astype(np.int64)  # 1e-6 absorbs rounding errors
+        needed_for_a_height = self.voxels(_DENOISE_RADIUS) + self.max_depth() + self.voxels(_SMOOTHING_RADIUS)
+        return np.maximum(halo - needed_for_a_height, 1)
 
 
 def watershed(
     excess: Field, scale: Scale, core: Box, inside: NDArray[np.bool_] | None = None
 ) -> NDArray[Any]:
-    """Label the objects, given how far each voxel is above the threshold, or 0.
+    """Label the objects of a block.
 
-    If `excess` reaches one diameter beyond `core`, or to the border of the volume, then within one voxel
-    of `core` each label is a piece of one object of the whole volume, and the pieces of neighbouring
-    blocks overlap wherever they belong together. Ids are not consecutive.
+    Parameters
+    ----------
+    excess
+        How far each voxel is above the threshold, or 0 if it is not.
+    scale
+        The size of a typical object.
+    core
+        Where the block's core lies in `excess`.
+    inside
+        The mask, if there is one. Voxels outside it are background.
+
+    Returns
+    -------
+    numpy.ndarray
+        Labels with the shape of `excess`. The ids are not consecutive.
+
+        If `excess` reaches one diameter beyond `core`, or to the border of the volume, the labels are exact
+        within one voxel of `core`. Each is then a part of one object of the whole volume, and the parts in
+        neighbouring blocks overlap wherever they belong together.
     """
-    labels, sight = np.zeros(excess.shape, np.min_scalar_type(excess.size)), scale.sight()
-    zone = _grown(core, sight, excess.shape)
-    height = np.ascontiguousarray(heights(excess, scale, inside)[zone])
-    if height.any():
-        core = tuple(slice(c.start - z.start, c.stop - z.start) for c, z in zip(core, zone, strict=True))
-        radius = np.minimum(scale.voxels(_CREST), sight - 1)
-        crests = _crests(height, radius, _grown(core, sight - radius, height.shape))
-        peaks = _peaks(height, scale, _grown(core, sight - 1, height.shape))
-        labels[zone] = _joined(peaks, crests) * (height > 0)
+    labels = np.zeros(excess.shape, np.min_scalar_type(excess.size))
+    margin = scale.valid_margin()
+    valid = _grown(core, margin, excess.shape)
+    height = np.ascontiguousarray(heights(excess, scale, inside)[valid])
+    if not height.any():
+        return labels
+
+    # From here on, boxes are relative to the region with valid heights.
+    core = _relative_to(core, valid)
+    crest_radius = np.minimum(scale.voxels(_CREST_RADIUS), margin - 1)
+    crests = _crests(height, crest_radius, _grown(core, margin - crest_radius, height.shape))
+    peaks = _climb(height, scale, _grown(core, margin - 1, height.shape))
+    labels[valid] = _join_peaks(peaks, crests) * (height > 0)
     return labels
 
 
 def heights(excess: Field, scale: Scale, inside: NDArray[np.bool_] | None = None) -> Field:
-    """0 in the background, and highest where the foreground is both thick and bright."""
+    """Return a landscape that is 0 in the background, and highest where objects are both thick and bright."""
     if inside is not None:
         excess = excess * inside
-    # A vote, since a blurred image would spread past a threshold that lies close to the background.
-    foreground = _blurred((excess > 0).astype(np.float32), scale, _DENOISE) > 0.5
+    # The voxels nearby vote on what is foreground. Blurring the image instead would spread the objects, if
+    # the threshold lies close to the background.
+    foreground = _blurred((excess > 0).astype(np.float32), scale, _DENOISE_RADIUS) > 0.5
     if inside is not None:
         foreground &= inside
     if not foreground.any():
         return np.zeros_like(excess)
     height = _squared_depth(foreground, scale)
-    height *= _blurred(excess, scale, _DENOISE)
-    return _blurred(np.sqrt(height, out=height), scale, _BLUR) * foreground
+    height *= _blurred(excess, scale, _DENOISE_RADIUS)
+    np.sqrt(height, out=height)
+    return _blurred(height, scale, _SMOOTHING_RADIUS) * foreground
 
 
-def _blurred(field: Field, scale: Scale, reach: float) -> Field:
+def _blurred(field: Field, scale: Scale, radius: float) -> Field:
+    """Apply a Gaussian filter that is cut off at `radius` diameters."""
     from scipy import ndimage
 
-    sigmas = np.multiply(scale.diameters, reach * 0.55)
-    return ndimage.gaussian_filter(field, sigmas, mode="nearest", radius=scale.voxels(reach).tolist())
+    sigmas = np.multiply(scale.diameters, radius * _SIGMA_PER_RADIUS)
+    return ndimage.gaussian_filter(field, sigmas, mode="nearest", radius=scale.voxels(radius).tolist())
 
 
 def _squared_depth(foreground: NDArray[np.bool_], scale: Scale) -> Field:
-    """The squared distance to the background, in diameters, up to `_DEPTH`."""
-    depth = foreground * np.float32(_DEPTH**2)
-    for axis, (reach, diameter) in enumerate(zip(scale.depth(), scale.diameters, strict=True)):
-        before, after = np.moveaxis(depth.copy(), axis, 0), np.moveaxis(depth, axis, 0)
-        for step in range(1, reach + 1):
-            farther = before + np.float32((step / diameter) ** 2)
-            np.minimum(after[step:], farther[:-step], out=after[step:])
-            np.minimum(after[:-step], farther[step:], out=after[:-step])
+    """Return the square of each voxel's distance to the background, in diameters and up to `_MAX_DEPTH`."""
+    depth = foreground * np.float32(_MAX_DEPTH**2)
+    max_depth = scale.max_depth()
+    for axis, diameter in enumerate(scale.diameters):
+        before = np.moveaxis(depth.copy(), axis, 0)
+        after = np.moveaxis(depth, axis, 0)  # a view, so writing to it updates `depth`
+        for shift in range(1, max_depth[axis] + 1):
+            candidates = before + np.float32((shift / diameter) ** 2)
+            np.minimum(after[shift:], candidates[:-shift], out=after[shift:])
+            np.minimum(after[:-shift], candidates[shift:], out=after[:-shift])
     return depth
 
 
-def _crests(height: Field, radius: NDArray[np.int64], known: Box) -> NDArray[Any]:
-    """Within `known`, the connected sets of voxels that are nearly the highest around."""
+def _climb(height: Field, scale: Scale, region: Box) -> NDArray[Any]:
+    """Return, for each voxel, the raveled index at which its steepest ascent ends or leaves `region`."""
+    # The move that stays in place is number 0. Among equally steep moves, the straightest wins.
+    moves = sorted(itertools.product((-1, 0, 1), repeat=height.ndim), key=np.count_nonzero)
+    padded = np.pad(height, 1)
+    here = height[region]
+    steepest = np.zeros(here.shape, np.float32)
+    best_move = np.zeros(here.shape, np.uint8)
+    for number, move in enumerate(moves[1:], start=1):
+        neighbours = _shifted(region, [offset + 1 for offset in move])  # the 1 is for the padding
+        length = math.hypot(*np.divide(move, scale.diameters))
+        slope = padded[neighbours] - here
+        slope *= np.float32(1 / length)
+        # The numbers only rise, so this maximum replaces the best move wherever the new one is steeper.
+        np.maximum(best_move, (slope > steepest) * np.uint8(number), out=best_move)
+        np.maximum(steepest, slope, out=steepest)
+    best_move *= here > 0  # the background stays in place
+
+    # Each voxel points to its neighbour uphill.
+    signed_index_type = np.min_scalar_type(-height.size - 1)
+    strides = np.array(height.strides) // height.itemsize
+    raveled_moves = np.dot(moves, strides).astype(signed_index_type)
+    pointers = np.arange(height.size, dtype=signed_index_type).reshape(height.shape)
+    pointers[region] += raveled_moves[best_move]
+
+    # Each round doubles the distance that a pointer covers, until all of them point to a peak.
+    while True:
+        further = pointers.take(pointers)
+        if np.array_equal(further, pointers):
+            return pointers
+        pointers = further
+
+
+def _crests(height: Field, radius: NDArray[np.int64], region: Box) -> NDArray[Any]:
+    """Label the connected sets of voxels in `region` that are nearly the highest within `radius`."""
     from scipy import ndimage
 
-    highest = ndimage.maximum_filter(height, (2 * radius + 1).tolist(), mode="nearest")[known]
-    crest = np.zeros(height.shape, bool)
-    crest[known] = (height[known] >= highest * np.float32(_CREST_HEIGHT)) & (height[known] > 0)
-    return components(crest, crest.ndim)
+    highest = ndimage.maximum_filter(height, (2 * radius + 1).tolist(), mode="nearest")[region]
+    here = height[region]
+    is_crest = np.zeros(height.shape, bool)
+    is_crest[region] = (here >= highest * np.float32(_CREST_HEIGHT)) & (here > 0)
+    return components(is_crest, connectivity=is_crest.ndim)
 
 
-def _peaks(height: Field, scale: Scale, known: Box) -> NDArray[Any]:
-    """The raveled place where each voxel's steepest ascent ends, or leaves `known`."""
-    steps = sorted(itertools.product((-1, 0, 1), repeat=height.ndim), key=np.count_nonzero)
-    padded, own = np.pad(height, 1), height[known]
-    steepest, way = np.zeros(own.shape, np.float32), np.zeros(own.shape, np.uint8)
-    for number, step in enumerate(steps[1:], 1):
-        moved = tuple(slice(at.start + by + 1, at.stop + by + 1) for at, by in zip(known, step, strict=True))
-        slope = padded[moved] - own
-        slope *= np.float32(1 / math.hypot(*np.divide(step, scale.diameters)))
-        np.maximum(way, (slope > steepest) * np.uint8(number), out=way)
-        np.maximum(steepest, slope, out=steepest)
-    strides = np.array(height.strides) // height.itemsize
-    peaks = np.arange(height.size, dtype=np.min_scalar_type(-height.size - 1)).reshape(height.shape)
-    peaks[known] += np.dot(steps, strides).astype(peaks.dtype)[way * (own > 0)]
-    while not np.array_equal(further := peaks.take(peaks), peaks):
-        peaks = further
-    return peaks
+def _join_peaks(peaks: NDArray[Any], crests: NDArray[Any]) -> NDArray[Any]:
+    """Return each voxel's label, given its peak. Peaks that are reached from the same crest share a label."""
+    crest_voxels = np.flatnonzero(crests)
+    reached_peaks, peak_nodes = np.unique(peaks.take(crest_voxels), return_inverse=True)
+    peak_count = len(reached_peaks)
 
+    # In this graph the peaks are the first nodes, and the crests follow. Each crest voxel is an edge.
+    crest_nodes = crests.take(crest_voxels).astype(np.intp) - 1 + peak_count
+    node_count = peak_count + int(crests.max())
+    groups = connected_groups(node_count, peak_nodes, crest_nodes)[:peak_count]
+    _, first_in_group, group_of_peak = np.unique(groups, return_index=True, return_inverse=True)
 
-def _joined(peaks: NDArray[Any], crests: NDArray[Any]) -> NDArray[Any]:
-    """Each voxel's peak, from 1. Peaks that are climbed from the same crest count as one."""
-    on = np.flatnonzero(crests)
-    reached, which = np.unique(peaks.take(on), return_inverse=True)
-    count = len(reached)
-    group = groups(count + int(crests.max()), which, crests.take(on).astype(np.intp) + count - 1)[:count]
-    _, first, group = np.unique(group, return_index=True, return_inverse=True)
-    names = np.arange(1, peaks.size + 1, dtype=peaks.dtype)
-    names[reached] = reached[first[group]] + 1
-    return names.take(peaks)
+    # A peak's label is its raveled index plus 1. The peaks of a group all take the label of the first.
+    label_of_peak = np.arange(1, peaks.size + 1, dtype=peaks.dtype)
+    label_of_peak[reached_peaks] = reached_peaks[first_in_group[group_of_peak]] + 1
+    return label_of_peak.take(peaks)
 
 
 def _grown(box: Box, margin: NDArray[np.int64], shape: Sequence[int]) -> Box:
-    spans = zip(box, margin.tolist(), shape, strict=True)
-    return tuple(slice(max(at.start - by, 0), min(at.stop + by, n)) for at, by, n in spans)
+    """Return `box` with `margin` added on all sides, as far as it fits in an array of the given shape."""
+    return tuple(
+        slice(max(part.start - width, 0), min(part.stop + width, size))
+        for part, width, size in zip(box, margin.tolist(), shape, strict=True)
+    )
+
+
+def _shifted(box: Box, offsets: Sequence[int]) -> Box:
+    return tuple(
+        slice(part.start + offset, part.stop + offset) for part, offset in zip(box, offsets, strict=True)
+    )
+
+
+def _relative_to(box: Box, outer: Box) -> Box:
+    return _shifted(box, [-part.start for part in outer])
