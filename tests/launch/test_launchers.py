@@ -1,3 +1,4 @@
+import doctest
 import json
 import os
 import shlex
@@ -13,6 +14,7 @@ import volproc as vp
 from tests import runs, services
 from tests.runs import chain, components, succeeds
 from volproc.cli.running import _workers
+from volproc.launch.base import Launcher
 
 AWKWARD = 'it\'s a "b" $(touch pwned) %j; é'
 
@@ -49,6 +51,7 @@ def test_lsf_flags():
     "make",
     [
         lambda: vp.Slurm(0),
+        lambda: vp.Slurm(1, cpus=2.0),
         lambda: vp.Slurm(1, gpus=[0]),
         lambda: vp.Slurm(1, memory="lots"),
         lambda: vp.LSF(1, time="soon"),
@@ -75,6 +78,12 @@ def test_a_command_starts_workers_whatever_the_path(tmp_path, template, monkeypa
     cells, _ = chain(tmp_path / AWKWARD)
     vp.run(cells, workers=vp.Command(1, template), host="127.0.0.1", progress=False)
     assert np.array_equal(cells.read(), components()) and not (tmp_path / "pwned").exists()
+
+
+def test_the_launcher_in_the_docstring_of_the_interface_works(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = doctest.DocTestFinder(recurse=False).find(Launcher, globs={"__name__": "__main__"})
+    assert doctest.DocTestRunner().run(example).failed == 0
 
 
 @pytest.mark.slow

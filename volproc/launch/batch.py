@@ -1,4 +1,4 @@
-"""What batch schedulers have in common."""
+"""What the launchers for batch schedulers, such as Slurm and LSF, have in common."""
 
 from __future__ import annotations
 
@@ -16,12 +16,33 @@ from typing import ClassVar
 from volproc.errors import InputError
 from volproc.launch.base import Launcher, require_count
 
-_MEGABYTES = {"M": 1, "G": 1024, "T": 1024**2}
-_MINUTES = {"m": 1, "h": 60, "d": 1440}
+_TOOL_TIMEOUT = 120  # seconds
+_MEGABYTES_PER_UNIT = {"M": 1, "G": 1024, "T": 1024**2}
+_MINUTES_PER_UNIT = {"m": 1, "h": 60, "d": 1440}
+
+_MEMORY = re.compile(r"(?P<number>\d+\.?\d*) ?(?:(?P<unit>[MGT])I?B?)?")  # 4, 500M, 1.5 GIB
+_DURATION = re.compile(r"(?P<number>\d+\.?\d*) ?(?P<unit>[mhd]?)")  # 90, 4h, 1.5 d
+_CLOCK_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")  # days-hours:minutes:seconds
 
 
 @dataclass(frozen=True)
 class Batch(Launcher):
+    """A launcher that submits each worker as a job to a cluster's scheduler.
+
+    The fields are the same for all schedulers, and `Slurm` describes them. Runs always need MongoDB.
+
+    To add a scheduler, subclass this class as a frozen dataclass, and give it five members:
+
+    1. `tools` names the scheduler's programs, which must be on the PATH.
+    2. `flags` turns the fields into flags, with the help of `megabytes`, `minutes` and `extra_flags`.
+    3. `start` submits `self.script(command, log)` with `run_tool`, and returns `submitted_job_id(...)`.
+    4. `poll` asks the scheduler about all the jobs in one call.
+    5. `stop` cancels the jobs.
+
+    `Launcher` says what the last three must do, and how to make the launcher part of volproc. `slurm.py` is
+    a short example to copy. To offer the scheduler on the command line, add it to the option `--cluster`.
+    """
+
     n: int
     _: KW_ONLY
     gpus: int | None = None
@@ -39,79 +60,122 @@ class Batch(Launcher):
     def __post_init__(self) -> None:
         require_count("the number of jobs", self.n)
         if self.gpus is not None:
-            require_count("gpus (a count for each job)", self.gpus, 0)
+            require_count("gpus (a count for each job)", self.gpus, minimum=0)
         if self.cpus is not None:
             require_count("cpus", self.cpus)
-        self.flags()
+        self.flags()  # refuses a bad memory or time now, and not when the first job is submitted
 
     @abstractmethod
     def flags(self) -> list[str]:
-        """The submission's flags for the resources asked."""
+        """Return the scheduler's flags that ask for the resources of one job."""
 
     def check(self) -> None:
-        if missing := [tool for tool in self.tools if not shutil.which(tool)]:
-            raise InputError(
-                f"{missing[0]} is not on the PATH; run on a host that submits {type(self).__name__} jobs"
-            )
+        """Raise `InputError` if one of the scheduler's programs is missing on this host."""
+        for tool in self.tools:
+            if not shutil.which(tool):
+                scheduler = type(self).__name__
+                raise InputError(f"{tool} is not on the PATH; run on a host that submits {scheduler} jobs")
 
     def worker_threads(self) -> int:
+        """Return the number of threads that each worker may use: one for each core of its job."""
         return self.cpus or 1
 
     def megabytes(self) -> int | None:
+        """Return the memory of each job in megabytes, or None if none was asked for."""
         if self.memory is None:
             return None
-        found = re.fullmatch(r"(\d+\.?\d*) ?(?:([MGT])I?B?)?", str(self.memory).upper())
-        if not found or not float(found[1]):
+        amount = _MEMORY.fullmatch(str(self.memory).upper())
+        if not amount or float(amount["number"]) == 0:
             raise InputError(
                 f'memory must be a number of gigabytes, or text such as "500M", not {self.memory!r}'
             )
-        return math.ceil(float(found[1]) * _MEGABYTES[found[2] or "G"])
+        unit = amount["unit"] or "G"
+        return math.ceil(float(amount["number"]) * _MEGABYTES_PER_UNIT[unit])
 
     def minutes(self) -> str | None:
-        """The time limit. "a:b" stays as it is, since each scheduler reads that in its own way."""
+        """Return the time limit of each job as a number of minutes, or None if none was asked for.
+
+        A limit such as "1:30" is returned as it is, since each scheduler reads that form in its own way.
+        """
         if self.time is None:
             return None
         text = str(self.time)
         if re.fullmatch(r"\d+:\d+", text):
             return text
-        if (found := re.fullmatch(r"(\d+\.?\d*) ?([mhd]?)", text)) and float(found[1]):
-            return str(math.ceil(float(found[1]) * _MINUTES[found[2] or "m"]))
-        if found := re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", text):
-            days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
-            if total := math.ceil(days * 1440 + hours * 60 + minutes + seconds / 60):
-                return str(total)
-        raise InputError(f'time must be minutes, or text such as "4h" or "1-12:00:00", not {self.time!r}')
+        minutes = _parse_minutes(text)
+        if not minutes:
+            raise InputError(f'time must be minutes, or text such as "4h" or "1-12:00:00", not {self.time!r}')
+        return str(math.ceil(minutes))
 
     def extra_flags(self) -> list[str]:
-        return shlex.split(self.extra) if isinstance(self.extra, str) else list(map(str, self.extra or ()))
+        """Return the words of `extra`, which is split as a shell would if it is one string."""
+        if isinstance(self.extra, str):
+            return shlex.split(self.extra)
+        return [str(flag) for flag in self.extra or ()]
 
     def script(self, command: Sequence[str], log: Path) -> str:
-        setup = [self.setup] if isinstance(self.setup, str) else self.setup or ()
-        # Shell start-up files often fail under `set -e`, so only the outcome of each line is checked.
-        checked = [f"{{\n{line}\n}} || exit" for line in setup if line.strip()]
-        lines = [
-            "#!/bin/bash",
-            f"exec >>{shlex.quote(str(log))} 2>&1",
-            *checked,
-            f"exec {shlex.join(command)}",
-        ]
+        """Write the script of one job, which runs the `setup` lines and then the worker.
+
+        Parameters
+        ----------
+        command : sequence of str
+            The worker's program, and its arguments.
+        log : pathlib.Path
+            The file to which the script appends all its output.
+
+        Returns
+        -------
+        str
+            The text of a bash script.
+        """
+        setup = [self.setup] if isinstance(self.setup, str) else self.setup
+        lines = ["#!/bin/bash", f"exec >>{shlex.quote(str(log))} 2>&1"]
+        for line in setup or ():
+            if line.strip():
+                # Shell start-up files often fail under `set -e`, so only the outcome of each line is checked.
+                lines += ["{", line, "} || exit"]
+        lines.append(f"exec {shlex.join(command)}")
         return "\n".join(lines) + "\n"
 
 
-def call(command: Sequence[str], script: str = "") -> subprocess.CompletedProcess[str]:
-    """Run one of a scheduler's tools. Ctrl-C does not reach it, so no submission goes unheard."""
+def run_tool(command: Sequence[str], script: str = "") -> subprocess.CompletedProcess[str]:
+    """Run one of a scheduler's programs with `script` as its input, and return its status and output.
+
+    A program that hangs counts as one that failed. It runs in a process group of its own, because if Ctrl-C
+    ended it, a job could be submitted without the driver learning its id.
+    """
     try:
         return subprocess.run(
-            command, input=script, capture_output=True, text=True, timeout=120, process_group=0
+            command, input=script, capture_output=True, text=True, timeout=_TOOL_TIMEOUT, process_group=0
         )
     except subprocess.TimeoutExpired:
-        return subprocess.CompletedProcess(command, 1, "", "no answer in 120 s")
+        return subprocess.CompletedProcess(command, 1, stdout="", stderr=f"no answer in {_TOOL_TIMEOUT} s")
 
 
-def job_id(reply: subprocess.CompletedProcess[str], pattern: str) -> str:
+def submitted_job_id(reply: subprocess.CompletedProcess[str], pattern: str) -> str:
+    """Return the id of a new job, which is the first group of `pattern` in the scheduler's reply.
+
+    If the job was refused, raise `InputError` with the scheduler's reason.
+    """
     found = re.search(pattern, reply.stdout, re.MULTILINE)
     if reply.returncode or not found:
-        raise InputError(
-            f"{reply.args[0]} refused the job: {' '.join((reply.stderr or reply.stdout).split())}"
-        )
+        reason = " ".join((reply.stderr or reply.stdout).split())
+        raise InputError(f"{reply.args[0]} refused the job: {reason}")
     return found[1]
+
+
+def states_by_job(listing: str) -> dict[str, str]:
+    """Parse a scheduler's listing in which each line begins with a job's id and its state."""
+    rows = [line.split() for line in listing.splitlines()]
+    return {row[0]: row[1] for row in rows if len(row) >= 2}
+
+
+def _parse_minutes(text: str) -> float | None:
+    """Return the minutes in a time such as "90", "4h" or "1-12:00:00", or None if `text` is no such time."""
+    if duration := _DURATION.fullmatch(text):
+        unit = duration["unit"] or "m"
+        return float(duration["number"]) * _MINUTES_PER_UNIT[unit]
+    if clock_time := _CLOCK_TIME.fullmatch(text):
+        days, hours, minutes, seconds = map(int, clock_time.groups(default="0"))
+        return days * _MINUTES_PER_UNIT["d"] + hours * _MINUTES_PER_UNIT["h"] + minutes + seconds / 60
+    return None

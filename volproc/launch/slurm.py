@@ -7,61 +7,93 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from volproc.launch.base import Ended, JobState
-from volproc.launch.batch import Batch, call, job_id
+from volproc.launch.batch import Batch, run_tool, states_by_job, submitted_job_id
 
-_KILLED = {"BOOT_FAIL", "CANCELLED", "DEADLINE", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
+# Slurm must not requeue a job, because the driver replaces the jobs that end.
+_FIXED_FLAGS = ("--parsable", "--job-name=volproc", "--ntasks=1", "--no-requeue", "--open-mode=append")
+_KILLED_STATES = {"BOOT_FAIL", "CANCELLED", "DEADLINE", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
 
 
 @dataclass(frozen=True)
 class Slurm(Batch):
-    """`n` Slurm jobs, each one worker.
+    """Run each worker as a job on a Slurm cluster.
+
+    Pass it as `workers` to `volproc.run`, on a host that can submit jobs. The run needs a MongoDB database,
+    and the jobs must see the same files as the driver. Options that you leave out get the cluster's defaults.
 
     Parameters
     ----------
-    gpus, cpus, memory
-        For each job. `memory` is gigabytes, or text such as "500M".
-    time
-        Each job's limit: minutes, or text such as "4h" or "1-12:00:00". A job that reaches it is replaced.
-    setup
-        Shell lines to run before the worker, such as "module load cuda".
-    extra
-        More flags for `sbatch`.
+    n : int
+        The most jobs that are queued or running at once.
+    gpus : int, optional
+        The number of GPUs for each job.
+    cpus : int, optional
+        The number of cores for each job. Its worker uses as many threads, and by default one.
+    memory : float or str, optional
+        The memory for each job: a number of gigabytes, or text such as "500M".
+    time : float or str, optional
+        The time limit of each job: a number of minutes, or text such as "4h" or "1-12:00:00". A job that
+        reaches its limit is replaced.
+    partition : str, optional
+        The partition to submit to.
+    account : str, optional
+        The account to charge.
+    setup : str or sequence of str, optional
+        Shell lines to run before the worker starts, such as "module load cuda". If one fails, the job ends.
+    extra : str or sequence of str, optional
+        More flags for `sbatch`, such as "--qos=long".
+
+    Examples
+    --------
+    >>> import volproc as vp
+    >>> workers = vp.Slurm(8, gpus=1, memory="32G", time="4h", setup="module load cuda")
+    >>> workers.flags()
+    ['--gres=gpu:1', '--mem=32768M', '--time=240']
+    >>> vp.run(cells, workers=workers, db="mongodb://head-node/volproc")  # doctest: +SKIP
     """
 
     tools = ("sbatch", "squeue", "scancel")
 
     def flags(self) -> list[str]:
-        values = {
-            "gres": self.gpus and f"gpu:{self.gpus}",
-            "cpus-per-task": self.cpus,
-            "mem": self.megabytes() and f"{self.megabytes()}M",
-            "time": self.minutes(),
-            "partition": self.partition,
-            "account": self.account,
+        """Return the flags for `sbatch` that ask for the resources of one job."""
+        megabytes = self.megabytes()
+        options = {
+            "--gres": f"gpu:{self.gpus}" if self.gpus else None,
+            "--cpus-per-task": self.cpus,
+            "--mem": f"{megabytes}M" if megabytes else None,
+            "--time": self.minutes(),
+            "--partition": self.partition,
+            "--account": self.account,
         }
-        return [*(f"--{name}={value}" for name, value in values.items() if value), *self.extra_flags()]
+        flags = [f"{flag}={value}" for flag, value in options.items() if value]
+        return flags + self.extra_flags()
 
     def start(self, slot: int, command: Sequence[str], log: Path, env: Mapping[str, str]) -> str:
-        # Slurm expands % in the name, and drops backslashes; the script redirects its own output anyway.
+        # In this name, Slurm expands % and drops backslashes. The script writes to the log in any case.
         output = "/dev/null" if "\\" in str(log) else str(log).replace("%", "%%")
-        ours = ["--parsable", "--job-name=volproc", "--ntasks=1", "--no-requeue", "--open-mode=append"]
-        reply = call(["sbatch", *ours, f"--output={output}", *self.flags()], self.script(command, log))
-        return job_id(reply, r"^(\d+)(;\S+)?$")
+        sbatch = ["sbatch", *_FIXED_FLAGS, f"--output={output}", *self.flags()]
+        reply = run_tool(sbatch, self.script(command, log))
+        return submitted_job_id(reply, r"^(\d+)(;\S+)?$")  # "id" or "id;cluster"
 
     def poll(self, jobs: Sequence[str]) -> list[JobState]:
-        reply = call(["squeue", "--noheader", "--states=all", "--format=%i %T", f"--jobs={','.join(jobs)}"])
+        squeue = ["squeue", "--noheader", "--states=all", "--format=%i %T", f"--jobs={','.join(jobs)}"]
+        reply = run_tool(squeue)
         if reply.returncode and "Invalid job id" not in reply.stderr:
-            return ["queued"] * len(jobs)  # a controller that does not answer has ended no job
-        states = dict(line.split()[:2] for line in reply.stdout.splitlines() if " " in line)
-        return [_state(job, states.get(job)) for job in jobs]
+            # The controller does not answer, which does not mean that any job has ended.
+            return ["queued"] * len(jobs)
+        states = states_by_job(reply.stdout)
+        return [_job_state(job, states.get(job)) for job in jobs]
 
     def stop(self, jobs: Sequence[str]) -> None:
-        call(["scancel", *jobs])
+        run_tool(["scancel", *jobs])
 
 
-def _state(job: str, state: str | None) -> JobState:
-    if state is None or state in _KILLED:
-        return Ended(f"Slurm job {job}: {state or 'gone'}", killed=True)
-    if state in ("COMPLETED", "FAILED"):
-        return Ended(f"Slurm job {job}: {state}")
-    return "queued" if state == "PENDING" else "running"
+def _job_state(job: str, slurm_state: str | None) -> JobState:
+    """Translate Slurm's name for the state of a job. It is None if Slurm no longer lists the job."""
+    if slurm_state is None:
+        return Ended(f"Slurm job {job}: gone", killed=True)
+    if slurm_state in _KILLED_STATES:
+        return Ended(f"Slurm job {job}: {slurm_state}", killed=True)
+    if slurm_state in ("COMPLETED", "FAILED"):
+        return Ended(f"Slurm job {job}: {slurm_state}")
+    return "queued" if slurm_state == "PENDING" else "running"

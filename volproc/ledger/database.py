@@ -1,4 +1,4 @@
-"""Which database a run uses."""
+"""The choice of a database for a run's ledgers, as given by `db=`."""
 
 from __future__ import annotations
 
@@ -9,28 +9,37 @@ from pathlib import Path
 from volproc.errors import InputError
 from volproc.ledger.base import Ledger
 
-SQLITE, SQLITE_FILE = "sqlite", "ledger.sqlite"
-_SECRETS = re.compile(r"(?<=[?&])(\w*password|authMechanismProperties)=[^&]*&?", re.IGNORECASE)
+SQLITE = "sqlite"  # the value of `db=` that stands for SQLite
+SQLITE_FILE = "ledger.sqlite"  # in the work folder
+
+_MONGODB_URL = re.compile(r"mongodb(\+srv)?://.")
+# The password reaches to the last @, so that all of it is hidden even if it holds an @ that is not escaped.
+_USER_AND_PASSWORD = re.compile(r"^(?P<scheme_and_user>(?:[\w+]+://)?[^:@/]*):(?!//).*@")
+_SECRET_OPTION = re.compile(r"(?<=[?&])(\w*password|authMechanismProperties)=[^&]*&?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Database:
-    """SQLite, with a file in each work folder, or a MongoDB URL. It prints without its password."""
+    """Where ledgers are kept: in an SQLite file in each work folder, or on a MongoDB server.
+
+    `url` is "sqlite" or the server's URL. It may hold a password, so use `str(database)` for anything that
+    is shown or stored.
+    """
 
     url: str = field(default=SQLITE, repr=False)
 
     def __post_init__(self) -> None:
-        if self.url != SQLITE and not re.match(r"mongodb(\+srv)?://.", str(self.url)):
+        if self.url != SQLITE and not _MONGODB_URL.match(str(self.url)):
             raise InputError(f'db must be a URL such as mongodb://host/volproc, or "sqlite", not {self}')
 
     @property
     def shared(self) -> bool:
-        """Whether other hosts can use it."""
+        """Whether workers on other hosts can use this database."""
         return self.url != SQLITE
 
     def open(self, output: str, folder: Path) -> Ledger:
-        """The ledger of one output."""
-        if not self.shared:
+        """Open the ledger of the output whose id is `output`, and whose work folder is `folder`."""
+        if self.url == SQLITE:
             from volproc.ledger.sqlite import SQLiteLedger
 
             return SQLiteLedger(folder / SQLITE_FILE, output)
@@ -39,6 +48,6 @@ class Database:
         return MongoLedger(self.url, str(self), output)
 
     def __str__(self) -> str:
-        return _SECRETS.sub("", re.sub(r"^((?:[\w+]+://)?[^:@/]*):(?!//).*@", r"\1@", str(self.url))).rstrip(
-            "?&"
-        )
+        """Return the URL without its password, and without any option that holds a secret."""
+        url = _USER_AND_PASSWORD.sub(r"\g<scheme_and_user>@", str(self.url))
+        return _SECRET_OPTION.sub("", url).rstrip("?&")

@@ -1,8 +1,15 @@
-"""The ledger in MongoDB, for workers on many hosts."""
+"""The ledger in MongoDB, for workers on many hosts.
+
+All outputs share three collections:
+
+- volproc_outputs has one document for each output, with its marker.
+- volproc_blocks has one document for each row. Its field "record" holds the encoded record, or, if that is
+  too long for a document, a random name.
+- volproc_parts has the parts of those long records, under their names.
+"""
 
 from __future__ import annotations
 
-import itertools
 import logging
 import time
 import uuid
@@ -16,39 +23,67 @@ import pymongo
 from numpy.typing import NDArray
 from pymongo import errors
 
-from volproc.ledger.base import DONE, FORMAT, Ledger, LedgerUnavailable, Row
+from volproc.ledger.base import (
+    DONE,
+    FORMAT,
+    PAGE_BYTES,
+    PAGE_ROWS,
+    Ledger,
+    LedgerUnavailable,
+    Row,
+    check_format,
+    in_batches,
+)
 
 T = TypeVar("T")
-PATIENCE = 3600  # seconds for which a run waits for a server that went away
-_CONNECT_MS = 4000
-_PART = 2**23  # a document ends at 16 MiB, so a longer record is stored in parts
-_PAGE, _PAGE_BYTES = 2000, 2**24
-_ROW = {"_id": 0} | {field.name: 1 for field in fields(Row)}
-_DUPLICATE, _PASSING = 11000, {43, 91, 175, 189, 11600, 11602}  # passing: a server that stops or steps down
-_KEY = [("output", 1), ("stage", 1)]
+Document = dict[str, Any]
+log = logging.getLogger("volproc")
+
+_CONNECT_TIMEOUT_MS = 4000
+_RECONNECT_SECONDS = 3600  # how long a run waits for a server that went away
+_RETRY_PAUSE_SECONDS = 0.5
+_PART_BYTES = 2**23  # a document is limited to 16 MiB, so a record longer than this is stored in parts
+_BLOCKS_PER_GROUP = 100_000
+
+# The fields that a query returns.
+_ROW_FIELDS = {"_id": 0} | {field.name: 1 for field in fields(Row)}
+_RECORD_FIELDS = {"_id": 0, "block": 1, "record": 1}
+
+# MongoDB's error codes.
+_DUPLICATE_KEY = 11000
+_SERVER_STOPS_OR_STEPS_DOWN = {43, 91, 175, 189, 11600, 11602}
 
 
 class MongoLedger(Ledger):
-    """`shown` is the URL without its password, for messages."""
+    """The ledger of the output with the id `output`, on the server at `url`.
 
-    def __init__(self, url: str, shown: str, output: str) -> None:
-        self._shown, self._output, self._patience = shown, output, 0
+    `public_url` is the same URL without its password, for messages.
+    """
+
+    def __init__(self, url: str, public_url: str, output: str) -> None:
+        self._public_url = public_url
+        self._output = output
+        self._reconnect_seconds = 0
         try:
             self._client: Any = pymongo.MongoClient(
-                url, serverSelectionTimeoutMS=_CONNECT_MS, connectTimeoutMS=_CONNECT_MS
+                url, serverSelectionTimeoutMS=_CONNECT_TIMEOUT_MS, connectTimeoutMS=_CONNECT_TIMEOUT_MS
             )
-        except (errors.PyMongoError, ValueError):  # their text may quote the password
+        except (errors.PyMongoError, ValueError):
+            # The original error is left out, because its text may quote the password.
             raise LedgerUnavailable(
-                f"{shown} is not a usable MongoDB URL; in a password, write @ : / % as %40 %3A %2F %25"
+                f"{public_url} is not a usable MongoDB URL; in a password, write @ : / % as %40 %3A %2F %25"
             ) from None
+
         database = self._client.get_default_database("volproc")
-        # A row that a crash of the server took back would leave a later stage short of a record.
-        self._journal = pymongo.WriteConcern(w="majority", j=True)
-        self._blocks, self._parts, self._outputs = (
-            database.get_collection(name, write_concern=self._journal)
-            for name in ("volproc_blocks", "volproc_parts", "volproc_outputs")
-        )
-        self._quick = database["volproc_blocks"]
+        # Writes wait for the journal. If a crash of the server took back the row of a finished block, a
+        # later stage would miss its record. The rows of unfinished blocks may be lost, and so need not wait.
+        durable = pymongo.WriteConcern(w="majority", j=True)
+        self._outputs = database.get_collection("volproc_outputs", write_concern=durable)
+        self._parts = database.get_collection("volproc_parts", write_concern=durable)
+        self._blocks = database.get_collection("volproc_blocks", write_concern=durable)
+        self._blocks_without_waiting = database.get_collection("volproc_blocks")
+
+        # The client connects only when it is used, so use it now to report a wrong address or password.
         try:
             self.marker()
         except LedgerUnavailable:
@@ -56,156 +91,185 @@ class MongoLedger(Ledger):
             raise
 
     def retry_on_disconnect(self) -> None:
-        self._patience = PATIENCE
+        self._reconnect_seconds = _RECONNECT_SECONDS
 
     def marker(self) -> str | None:
-        found = self._call(lambda: self._outputs.find_one({"_id": self._output}))
-        if found and found["format"] != FORMAT:
-            raise LedgerUnavailable(
-                f"{self._shown} has format {found['format']}, but this volproc reads {FORMAT}: upgrade"
-            )
-        return found["marker"] if found else None
+        document = self._retrying(lambda: self._outputs.find_one({"_id": self._output}))
+        if not document:
+            return None
+        check_format(document["format"], self._public_url)
+        return document["marker"]
 
     def set_marker(self, token: str) -> None:
         def store() -> None:
-            self._blocks.create_index([*_KEY, ("block", 1)], unique=True)
-            self._blocks.create_index([*_KEY, ("state", 1), ("block", 1), ("time", 1)])
-            self._parts.create_index([*_KEY, ("record", 1), ("part", 1)])
+            by_stage = [("output", 1), ("stage", 1)]
+            self._blocks.create_index([*by_stage, ("block", 1)], unique=True)
+            self._blocks.create_index([*by_stage, ("state", 1), ("block", 1), ("time", 1)])
+            self._parts.create_index([*by_stage, ("record", 1), ("part", 1)])
             self._outputs.replace_one({"_id": self._output}, {"marker": token, "format": FORMAT}, upsert=True)
 
-        self._call(store)
+        self._retrying(store)
 
     def put(self, stage: str, rows: Iterable[tuple[Row, bytes | None]]) -> None:
-        remaining = iter(rows)
-        while page := list(itertools.islice(remaining, 200)):
-            self._call(partial(self._put, stage, page))
+        for batch in in_batches(rows):
+            self._retrying(partial(self._put_batch, stage, batch))
 
     def row(self, stage: str, block: int) -> Row | None:
-        found = self._call(lambda: self._blocks.find_one(self._where(stage, block=int(block)), _ROW))
-        return Row(**found) if found else None
+        query = self._in_stage(stage, block=int(block))
+        document = self._retrying(lambda: self._blocks.find_one(query, _ROW_FIELDS))
+        return Row(**document) if document else None
 
     def rows(self, stage: str, state: int) -> Iterator[Row]:
-        return (Row(**found) for found in self._paged(self._where(stage, state=state), _ROW))
+        query = self._in_stage(stage, state=state)
+        return (Row(**document) for document in self._find_in_block_order(query, _ROW_FIELDS))
 
     def done(self, stage: str) -> NDArray[np.int64]:
-        # Grouped on the server, the indices arrive several times sooner than as a document each.
-        steps = [
-            {"$match": self._where(stage, state=DONE)},
-            {"$group": {"_id": {"$trunc": {"$divide": ["$block", 100_000]}}, "blocks": {"$push": "$block"}}},
+        # The indices arrive several times sooner in groups that the server makes than as a document each.
+        group_number = {"$trunc": {"$divide": ["$block", _BLOCKS_PER_GROUP]}}
+        pipeline = [
+            {"$match": self._in_stage(stage, state=DONE)},
+            {"$group": {"_id": group_number, "blocks": {"$push": "$block"}}},
         ]
 
         def fetch() -> list[NDArray[np.int64]]:
-            return [np.array(g["blocks"], np.int64) for g in self._blocks.aggregate(steps, allowDiskUse=True)]
+            groups = self._blocks.aggregate(pipeline, allowDiskUse=True)
+            return [np.array(group["blocks"], np.int64) for group in groups]
 
-        return np.concatenate([np.empty(0, np.int64), *self._call(fetch)])
+        return np.concatenate([np.empty(0, np.int64), *self._retrying(fetch)])
 
     def count(self, stage: str, state: int, among: Sequence[int] | None = None) -> int:
-        some = {} if among is None else {"block": {"$in": list(map(int, among))}}
-        return self._call(lambda: self._blocks.count_documents(self._where(stage, state=state, **some)))
+        query = self._in_stage(stage, state=state)
+        if among is not None:
+            query["block"] = {"$in": [int(block) for block in among]}
+        return self._retrying(lambda: self._blocks.count_documents(query))
 
     def recent(self, stage: str, since: float) -> int:
-        return self._call(
-            lambda: self._blocks.count_documents(self._where(stage, state=DONE, time={"$gt": since}))
-        )
+        query = self._in_stage(stage, state=DONE, time={"$gt": since})
+        return self._retrying(lambda: self._blocks.count_documents(query))
 
     def encoded(self, stage: str, block: int | None = None) -> Iterator[tuple[int, bytes]]:
-        where, wanted = self._where(stage, record={"$exists": True}), {"_id": 0, "block": 1, "record": 1}
+        query = self._in_stage(stage, record={"$exists": True})
+        documents: Iterable[Document]
         if block is None:
-            documents: Iterable[Any] = self._paged(where, wanted)
+            documents = self._find_in_block_order(query, _RECORD_FIELDS)
         else:
-            documents = self._call(lambda: list(self._blocks.find(where | {"block": int(block)}, wanted)))
-        for found in documents:
-            record = found["record"]
-            yield (
-                found["block"],
-                self._call(partial(self._join, stage, record)) if isinstance(record, str) else record,
-            )
+            query["block"] = int(block)
+            documents = self._retrying(lambda: list(self._blocks.find(query, _RECORD_FIELDS)))
+        for document in documents:
+            record = document["record"]
+            if isinstance(record, str):  # the name of a long record
+                record = self._retrying(partial(self._read_parts, stage, record))
+            yield document["block"], record
 
     def forget_unfinished(self, stage: str) -> None:
-        self._call(lambda: self._blocks.delete_many(self._where(stage, state={"$ne": DONE})))
+        query = self._in_stage(stage, state={"$ne": DONE})
+        self._retrying(lambda: self._blocks.delete_many(query))
 
     def keep_only(self, stages: Sequence[str]) -> None:
-        where = {"output": self._output, "stage": {"$nin": list(stages)}}
-        self._call(lambda: (self._blocks.delete_many(where), self._parts.delete_many(where)))
+        query = {"output": self._output, "stage": {"$nin": list(stages)}}
+
+        def delete() -> None:
+            self._blocks.delete_many(query)
+            self._parts.delete_many(query)
+
+        self._retrying(delete)
 
     def drop(self) -> None:
-        self._call(lambda: self._outputs.delete_one({"_id": self._output}))
+        self._retrying(lambda: self._outputs.delete_one({"_id": self._output}))
         self.keep_only([])
 
     def close(self) -> None:
         self._client.close()
 
-    def _where(self, stage: str, **more: Any) -> dict[str, Any]:
+    def _in_stage(self, stage: str, **more: Any) -> Document:
+        """Return a query or a document for one stage of this output, with `more` as its other fields."""
         return {"output": self._output, "stage": stage, **more}
 
-    def _put(self, stage: str, page: list[tuple[Row, bytes | None]]) -> None:
+    def _put_batch(self, stage: str, batch: list[tuple[Row, bytes | None]]) -> None:
         changes = []
-        for row, record in page:
-            document = self._where(stage, **row.plain())
+        for row, record in batch:
+            document = self._in_stage(stage, **row.as_dict())
             if record is not None:
-                document["record"] = record if len(record) <= _PART else self._split(stage, record)
-            unless_done = self._where(stage, block=document["block"], state={"$ne": DONE})
+                fits = len(record) <= _PART_BYTES
+                document["record"] = record if fits else self._write_parts(stage, record)
+            unless_done = self._in_stage(stage, block=document["block"], state={"$ne": DONE})
             changes.append(pymongo.ReplaceOne(unless_done, document, upsert=True))
-        collection = self._blocks if any(row.state == DONE for row, _ in page) else self._quick
+
+        has_finished_block = any(row.state == DONE for row, _ in batch)
+        collection = self._blocks if has_finished_block else self._blocks_without_waiting
         try:
             collection.bulk_write(changes, ordered=False)
         except errors.BulkWriteError as error:
-            # A block that is done matches nothing, and the unique index then rejects its twin.
-            found = error.details["writeErrors"] + error.details["writeConcernErrors"]
-            if others := [each for each in found if each["code"] != _DUPLICATE]:
-                raise errors.OperationFailure(others[0]["errmsg"], others[0]["code"]) from None
+            # For a block that is done, `unless_done` matches nothing, so MongoDB tries to insert a second
+            # document. The unique index rejects that, which leaves the block as it is, as intended.
+            for failure in error.details["writeErrors"] + error.details["writeConcernErrors"]:
+                if failure["code"] != _DUPLICATE_KEY:
+                    raise errors.OperationFailure(failure["errmsg"], failure["code"]) from None
 
-    def _split(self, stage: str, record: bytes) -> str:
+    def _write_parts(self, stage: str, record: bytes) -> str:
+        """Store a long record in parts, and return the name that `_read_parts` finds them by."""
         name = uuid.uuid4().hex
-        for at in range(0, len(record), _PART):
-            self._parts.insert_one(self._where(stage, record=name, part=at, data=record[at : at + _PART]))
+        for offset in range(0, len(record), _PART_BYTES):
+            data = record[offset : offset + _PART_BYTES]
+            self._parts.insert_one(self._in_stage(stage, record=name, part=offset, data=data))
         return name
 
-    def _join(self, stage: str, name: str) -> bytes:
-        return b"".join(
-            part["data"] for part in self._parts.find(self._where(stage, record=name)).sort("part")
-        )
+    def _read_parts(self, stage: str, name: str) -> bytes:
+        parts = self._parts.find(self._in_stage(stage, record=name)).sort("part")
+        return b"".join(part["data"] for part in parts)
 
-    def _paged(self, where: dict[str, Any], wanted: dict[str, int]) -> Iterator[Any]:
-        """Documents in block order. Each page is a query of its own, which can be tried again."""
+    def _find_in_block_order(self, query: Document, wanted: dict[str, int]) -> Iterator[Document]:
+        """Yield the `wanted` fields of the rows that match a query.
 
-        def fetch(last: int) -> list[Any]:
-            page, size = [], 0
-            with self._blocks.find(where | {"block": {"$gt": last}}, wanted, limit=_PAGE).sort(
-                "block"
-            ) as found:
-                while size < _PAGE_BYTES and (document := next(found, None)):
-                    page.append(document)
-                    size += len(document.get("record", ""))
-            return page
-
-        last = -1
-        while page := self._call(partial(fetch, last)):
+        Each page is a query of its own, so that it can be tried again if the connection is lost.
+        """
+        last_block = -1
+        while page := self._retrying(partial(self._find_page, query, wanted, last_block)):
             yield from page
-            last = page[-1]["block"]
+            last_block = page[-1]["block"]
 
-    def _call(self, action: Callable[[], T]) -> T:
+    def _find_page(self, query: Document, wanted: dict[str, int], after_block: int) -> list[Document]:
+        query = query | {"block": {"$gt": after_block}}
+        page = []
+        size = 0
+        with self._blocks.find(query, wanted, limit=PAGE_ROWS).sort("block") as cursor:
+            for document in cursor:
+                page.append(document)
+                size += len(document.get("record", ""))
+                if size >= PAGE_BYTES:
+                    break
+        return page
+
+    def _retrying(self, action: Callable[[], T]) -> T:
+        """Return the result of `action`, and raise pymongo's errors as `LedgerUnavailable`.
+
+        After `retry_on_disconnect`, the action is repeated while the server is away. So it must be harmless
+        to repeat an action that was partly done.
+        """
         deadline = None
         while True:
             try:
                 return action()
             except errors.PyMongoError as error:
-                if (
-                    not isinstance(error, errors.ConnectionFailure)
-                    and getattr(error, "code", 0) not in _PASSING
-                ):
+                if not _is_disconnect(error):
                     reason = str(error).split(", full error")[0]
                     raise LedgerUnavailable(
-                        f"MongoDB at {self._shown} refused: {reason}. If it needs a password, "
+                        f"MongoDB at {self._public_url} refused: {reason}. If it needs a password, "
                         "put the whole URL in VOLPROC_DB"
                     ) from None
-                if deadline is None and self._patience:
-                    logging.getLogger("volproc").warning(
-                        "MongoDB at %s does not answer; waiting", self._shown
-                    )
-                deadline = deadline or time.monotonic() + self._patience
-                if time.monotonic() >= deadline:
-                    raise LedgerUnavailable(
-                        f"cannot reach MongoDB at {self._shown}; check that it runs, and its host and port"
-                    ) from None
-                time.sleep(0.5)
+            if deadline is None:
+                deadline = time.monotonic() + self._reconnect_seconds
+                if self._reconnect_seconds:
+                    log.warning("MongoDB at %s does not answer; waiting", self._public_url)
+            if time.monotonic() >= deadline:
+                raise LedgerUnavailable(
+                    f"cannot reach MongoDB at {self._public_url}; check that it runs, and its host and port"
+                ) from None
+            time.sleep(_RETRY_PAUSE_SECONDS)
+
+
+def _is_disconnect(error: errors.PyMongoError) -> bool:
+    """Return whether an error means that the server is away, so that waiting may help."""
+    if isinstance(error, errors.ConnectionFailure):
+        return True
+    return getattr(error, "code", None) in _SERVER_STOPS_OR_STEPS_DOWN

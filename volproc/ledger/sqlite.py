@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import itertools
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,15 +14,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.ledger.base import DONE, FORMAT, Ledger, LedgerUnavailable, Row
-
-_COLUMNS = [field.name for field in fields(Row)]
-_SELECT = f"SELECT {', '.join(_COLUMNS)} FROM blocks WHERE output = ? AND stage = ?"
-_PUT = (
-    f"INSERT INTO blocks (output, stage, {', '.join(_COLUMNS)}, record) "
-    f"VALUES ({', '.join('?' * (len(_COLUMNS) + 3))}) ON CONFLICT DO UPDATE SET "
-    f"{', '.join(f'{name} = excluded.{name}' for name in [*_COLUMNS, 'record'])} WHERE state != {DONE}"
+from volproc.ledger.base import (
+    DONE,
+    FORMAT,
+    PAGE_BYTES,
+    PAGE_ROWS,
+    Ledger,
+    LedgerUnavailable,
+    Row,
+    check_format,
+    in_batches,
 )
+
+_BUSY_SECONDS = 120  # how long to wait while another process writes
+
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS outputs (output TEXT PRIMARY KEY, marker TEXT NOT NULL);
@@ -36,111 +40,141 @@ CREATE INDEX IF NOT EXISTS by_state ON blocks (output, stage, state, block, time
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-_PAGE, _PAGE_BYTES = 2000, 2**24
+
+
+def _placeholders(count: int) -> str:
+    return ", ".join(["?"] * count)
+
+
+_ROW_COLUMNS = [field.name for field in fields(Row)]
+_STORED_COLUMNS = [*_ROW_COLUMNS, "record"]
+_FROM_STAGE = "FROM blocks WHERE output = ? AND stage = ?"
+_SELECT_ROWS = f"SELECT {', '.join(_ROW_COLUMNS)} {_FROM_STAGE}"
+_NEXT_PAGE = f"AND block > ? ORDER BY block LIMIT {PAGE_ROWS}"
+_PUT_UNLESS_DONE = f"""
+INSERT INTO blocks (output, stage, {", ".join(_STORED_COLUMNS)})
+VALUES (?, ?, {_placeholders(len(_STORED_COLUMNS))})
+ON CONFLICT DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in _STORED_COLUMNS)}
+WHERE state != {DONE}
+"""
 
 
 class SQLiteLedger(Ledger):
+    """The ledger of the output with the id `output`, in the file at `path`, which is created if need be."""
+
     def __init__(self, path: Path, output: str) -> None:
-        self._path, self._output, self._lock = path, output, threading.Lock()
-        with self._explained():
-            self._db = sqlite3.connect(path, timeout=120, isolation_level=None, check_same_thread=False)
+        self._path = path
+        self._output = output
+        self._lock = threading.Lock()
+        with self._access():
+            self._db = sqlite3.connect(
+                path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
             # A power cut may lose the last rows, which only means that their blocks are computed again.
             self._db.execute("PRAGMA synchronous = NORMAL")
-            found = self._db.execute("PRAGMA user_version").fetchone()[0]
-            if found == 0:
+            (stored_format,) = self._db.execute("PRAGMA user_version").fetchone()
+            if stored_format == 0:  # a new file
                 self._db.execute("PRAGMA journal_mode = WAL")
                 self._db.executescript(_SCHEMA)
-            elif found != FORMAT:
-                raise LedgerUnavailable(
-                    f"{path} has format {found}, but this volproc reads {FORMAT}: upgrade"
-                )
+            else:
+                check_format(stored_format, path)
 
     def marker(self) -> str | None:
-        found = self._all("SELECT marker FROM outputs WHERE output = ?")
+        found = self._execute("SELECT marker FROM outputs WHERE output = ?")
         return found[0][0] if found else None
 
     def set_marker(self, token: str) -> None:
-        self._all("INSERT OR REPLACE INTO outputs VALUES (?, ?)", token)
-        with self._explained():
+        self._execute("INSERT OR REPLACE INTO outputs VALUES (?, ?)", token)
+        # Unlike a row, the marker has to survive a power cut.
+        with self._access():
             self._db.execute("PRAGMA wal_checkpoint(FULL)")
 
     def put(self, stage: str, rows: Iterable[tuple[Row, bytes | None]]) -> None:
-        # sqlite3 would store a numpy integer as a blob.
-        values = ((self._output, stage, *row.plain().values(), record) for row, record in rows)
-        while page := list(itertools.islice(values, 200)):
-            with self._explained(), self._db:
+        # `as_dict` converts numpy's integers, which sqlite3 would store as blobs.
+        values = ((self._output, stage, *row.as_dict().values(), record) for row, record in rows)
+        for batch in in_batches(values):
+            with self._access(), self._db:  # the connection commits on leaving, or rolls back
                 self._db.execute("BEGIN IMMEDIATE")
-                self._db.executemany(_PUT, page)
+                self._db.executemany(_PUT_UNLESS_DONE, batch)
 
     def row(self, stage: str, block: int) -> Row | None:
-        found = self._all(f"{_SELECT} AND block = ?", stage, int(block))
+        found = self._execute(f"{_SELECT_ROWS} AND block = ?", stage, int(block))
         return Row(*found[0]) if found else None
 
     def rows(self, stage: str, state: int) -> Iterator[Row]:
-        last = -1
-        query = f"{_SELECT} AND state = ? AND block > ? ORDER BY block LIMIT {_PAGE}"
-        while page := self._all(query, stage, state, last):
-            yield from itertools.starmap(Row, page)
-            last = page[-1][0]
+        last_block = -1
+        while page := self._execute(f"{_SELECT_ROWS} AND state = ? {_NEXT_PAGE}", stage, state, last_block):
+            rows = [Row(*columns) for columns in page]
+            yield from rows
+            last_block = rows[-1].block
 
     def done(self, stage: str) -> NDArray[np.int64]:
-        query = "SELECT block FROM blocks WHERE output = ? AND stage = ? AND state = ?"
-        with self._explained():
-            found = self._db.execute(query, (self._output, stage, DONE))
-            return np.fromiter((block for (block,) in found), np.int64)
+        query = f"SELECT block {_FROM_STAGE} AND state = ?"
+        with self._access():
+            cursor = self._db.execute(query, (self._output, stage, DONE))
+            return np.fromiter((block for (block,) in cursor), np.int64)
 
     def count(self, stage: str, state: int, among: Sequence[int] | None = None) -> int:
-        query = "SELECT count(*) FROM blocks WHERE output = ? AND stage = ? AND state = ?"
-        if among is not None:
-            query += f" AND block IN ({', '.join('?' * len(among))})"
-        return self._all(query, stage, state, *map(int, () if among is None else among))[0][0]
+        if among is None:
+            return self._count(stage, "state = ?", state)
+        blocks = [int(block) for block in among]
+        return self._count(stage, f"state = ? AND block IN ({_placeholders(len(blocks))})", state, *blocks)
 
     def recent(self, stage: str, since: float) -> int:
-        query = "SELECT count(*) FROM blocks WHERE output = ? AND stage = ? AND state = ? AND time > ?"
-        return self._all(query, stage, DONE, since)[0][0]
+        return self._count(stage, "state = ? AND time > ?", DONE, since)
 
     def encoded(self, stage: str, block: int | None = None) -> Iterator[tuple[int, bytes]]:
-        query = "SELECT block, record FROM blocks WHERE output = ? AND stage = ? AND record IS NOT NULL"
+        query = f"SELECT block, record {_FROM_STAGE} AND record IS NOT NULL"
         if block is not None:
-            yield from self._all(f"{query} AND block = ?", stage, int(block))
+            yield from self._execute(f"{query} AND block = ?", stage, int(block))
             return
-        last = -1
-        while page := self._page(f"{query} AND block > ? ORDER BY block LIMIT {_PAGE}", stage, last):
+        last_block = -1
+        while page := self._page_of_records(f"{query} {_NEXT_PAGE}", stage, last_block):
             yield from page
-            last = page[-1][0]
+            last_block, _ = page[-1]
 
     def forget_unfinished(self, stage: str) -> None:
-        self._all("DELETE FROM blocks WHERE output = ? AND stage = ? AND state != ?", stage, DONE)
+        self._execute(f"DELETE {_FROM_STAGE} AND state != ?", stage, DONE)
 
     def keep_only(self, stages: Sequence[str]) -> None:
-        self._all(
-            f"DELETE FROM blocks WHERE output = ? AND stage NOT IN ({', '.join('?' * len(stages))})", *stages
-        )
+        query = f"DELETE FROM blocks WHERE output = ? AND stage NOT IN ({_placeholders(len(stages))})"
+        self._execute(query, *stages)
 
     def drop(self) -> None:
-        self._all("DELETE FROM outputs WHERE output = ?")
+        self._execute("DELETE FROM outputs WHERE output = ?")
         self.keep_only([])
 
     def close(self) -> None:
         with self._lock:
             self._db.close()
 
-    def _all(self, query: str, *values: Any) -> list[Any]:
-        with self._explained():
+    def _execute(self, query: str, *values: Any) -> list[Any]:
+        """Run a query and return its results. Its first `?` is the output's id, and the rest are `values`."""
+        with self._access():
             return self._db.execute(query, (self._output, *values)).fetchall()
 
-    def _page(self, query: str, *values: Any) -> list[tuple[int, bytes]]:
-        page, size = [], 0
-        with self._explained():
+    def _count(self, stage: str, condition: str, *values: Any) -> int:
+        """Return the number of a stage's rows that meet an SQL condition."""
+        [(count,)] = self._execute(f"SELECT count(*) {_FROM_STAGE} AND {condition}", stage, *values)
+        return count
+
+    def _page_of_records(self, query: str, *values: Any) -> list[tuple[int, bytes]]:
+        """Run a query for blocks and records as `_execute` does, but stop after about `PAGE_BYTES`."""
+        page = []
+        size = 0
+        with self._access():
             cursor = self._db.execute(query, (self._output, *values))
-            while size < _PAGE_BYTES and (found := cursor.fetchone()):
-                page.append(found)
-                size += len(found[1])
+            for block, record in cursor:
+                page.append((block, record))
+                size += len(record)
+                if size >= PAGE_BYTES:
+                    break
             cursor.close()
         return page
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _access(self) -> Iterator[None]:
+        """Keep other threads off the connection, and translate SQLite's errors."""
         with self._lock:
             try:
                 yield
