@@ -30,7 +30,7 @@ class FileMetadata:
     translation: Sequence[Any] | None = None
     units: Sequence[Any] | str | None = None
     corner: bool = False  # whether `translation` names the corner of voxel 0, and not its centre
-    zyx: bool = False  # whether `scale` ends with z, y and x, however the axes are stored
+    scale_is_zyx: bool = False  # whether `scale` ends with z, y and x, however the axes are stored
     labels: bool | None = None
     channels: Sequence[dict[str, Any]] | None = None
 
@@ -54,6 +54,7 @@ class OpenOptions:
     recalibrated: bool = False  # the caller has a voxel size, so an impossible one in the file does no harm
     again: bool = False  # the volume was opened before, and its files were checked then
     block: bool = False  # the file is a 3D block, so what only tifffile's guess made colours is slices
+    alone: bool = False
     warnings: list[str] = field(default_factory=list, compare=False)
 
 
@@ -201,7 +202,7 @@ def _calibrated(
     meta: Meta, stated: FileMetadata, own: str, stored: str, request: OpenOptions, owner: str
 ) -> Meta:
     shift, units = (_by_axis(values, own, stored, owner) for values in (stated.translation, stated.units))
-    if stated.zyx:
+    if stated.scale_is_zyx:
         scale = dict(zip("xyz", reversed(stated.scale or ()), strict=False))
     else:
         scale = _by_axis(stated.scale, own, stored, owner)

@@ -44,7 +44,7 @@ class Reader(ABC):
 
     def fetch(self, handle: Any, index: Box) -> NDArray[Any]:
         """A new array for a box in stored order."""
-        return np.asarray(handle[index])
+        return np.array(handle[index])
 
     def handle(self) -> Any:
         with self._lock:

@@ -22,6 +22,7 @@ from volproc.storage.meta import Meta
 from volproc.storage.reader import Reader, plane_chunk
 from volproc.storage.readers import formats, naming
 from volproc.storage.readers.naming import STACKED, Arrangement
+from volproc.storage.readers.tiff import ome_xml
 
 _CHECKED_FILES = 256  # before any work, and more if their lengths differ; all are checked as they are read
 _CHECKED_REMOTE = 4
@@ -75,7 +76,7 @@ class FolderReader(Reader):
         return self._files
 
     def _open(self, file: str) -> Reader:
-        return formats.open_file(file, "", OpenOptions(recalibrated=True, block=self._blocks), alone=True)[0]
+        return formats.open_file(file, "", OpenOptions(recalibrated=True, block=self._blocks, alone=True))[0]
 
     def _checked(self, number: int) -> Reader:
         member, first = self._open(self._files[number]), self._first
@@ -148,11 +149,11 @@ def open_list(files: Sequence[str], request: OpenOptions) -> list[Reader]:
 def _open_files(path: str, files: list[str], request: OpenOptions, *, chosen: bool) -> list[Reader]:
     """One OME-TIFF in many files says itself where each belongs, unless the user has `chosen` a few."""
     if request.pattern is None:
-        sets = formats.ome_sets(files[0])
+        sets = ome_xml.file_sets(files[0])
         if any(each == set(files) if chosen else each >= set(files) for each in sets):
             return formats.open_file(files[0], "", request)
         if len(files) == 1:
-            return formats.open_file(files[0], "", request, alone=True)
+            return formats.open_file(files[0], "", replace(request, alone=True))
     return [FolderReader(path, naming.arrange(files, request.pattern), request)]
 
 
@@ -169,7 +170,7 @@ def _images(candidates: list[str], request: OpenOptions) -> list[str]:
 
 
 def _member(file: str, request: OpenOptions) -> Meta:
-    return formats.open_file(file, "", request, alone=True)[0].meta
+    return formats.open_file(file, "", replace(request, alone=True))[0].meta
 
 
 def _counts(grid: Arrangement, first: Meta, request: OpenOptions) -> dict[str, int]:

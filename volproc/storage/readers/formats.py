@@ -1,72 +1,141 @@
-"""Which reader a file needs. Each is imported only then."""
+"""The table of the file formats that volproc reads, and the look-ups in it.
+
+To add a format, write a module in this package with a `Reader` subclass and an opening function (see
+`Format.opener`), and add a row to `FORMATS`. `npy.py` is a short model. Everything else follows from
+the row: `vp.open`, folders of slices, tiles, and the message that lists the formats.
+
+Zarr and N5 are folders and not files, so they have no row; `opening.py` recognises them.
+"""
 
 from __future__ import annotations
 
 import os
+import pkgutil
 import re
+from dataclasses import dataclass
 
 from volproc.errors import InputError
 from volproc.storage.file_metadata import OpenOptions
 from volproc.storage.fs import paths, remote_file
 from volproc.storage.reader import Reader
-from volproc.storage.readers.pictures import NumpyReader, PictureReader
-from volproc.storage.readers.tiff import ome_xml
 
-TIFF = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".lsm", ".stk", ".svs", ".qptiff")
-HDF5 = (".h5", ".hdf5", ".hdf", ".he5", ".hd5")
-SLICES = (TIFF, (".png",), (".jpg", ".jpeg"), (".bmp",), (".npy",), HDF5)
-_KNOWN = (*(ending for endings in SLICES for ending in endings), *ome_xml.COMPANION)
-_SIGNATURES = {rb"II[*+]\0|MM\0[*+]": ".tif", rb"\x89HDF": ".h5"}
+_SIGNATURE_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Format:
+    """One row of the table of formats.
+
+    Attributes
+    ----------
+    name
+        What messages call the format.
+    suffixes
+        How the names of its files end, in lower case.
+    opener
+        "module:function", with the module named relative to this package. It is imported only when a file
+        of the format is opened. The function takes `(file, image_name, options)`, and returns a list with
+        one `Reader` for each level of the image, finest first.
+    signature
+        A regular expression for the first bytes of a file. It is tried if the file has no known suffix.
+    has_named_images
+        Whether a path may go on inside the file, as in `scan.h5/raw`. The opener then gets "raw" as its
+        `image_name`. Otherwise `image_name` is always empty.
+    holds_voxels
+        False for a file that only describes other files, and so cannot be a slice or a tile.
+    """
+
+    name: str
+    suffixes: tuple[str, ...]
+    opener: str
+    signature: bytes | None = None
+    has_named_images: bool = False
+    holds_voxels: bool = True
+
+
+TIFF = Format(
+    "TIFF",
+    (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".lsm", ".stk", ".svs", ".qptiff"),
+    "tiff.opening:open_tiff",
+    signature=rb"II[*+]\0|MM\0[*+]",
+    has_named_images=True,
+)
+OME_COMPANION = Format(
+    "OME-TIFF", (".ome", ".ome.xml"), "tiff.opening:open_tiff", has_named_images=True, holds_voxels=False
+)
+
+# Where several rows fit a file, or a folder holds equally many files of each, the first row wins.
+FORMATS = (
+    TIFF,
+    OME_COMPANION,
+    Format("PNG", (".png",), "pictures:open_picture"),
+    Format("JPEG", (".jpg", ".jpeg"), "pictures:open_picture"),
+    Format("BMP", (".bmp",), "pictures:open_picture"),
+    Format("NPY", (".npy",), "npy:open_npy"),
+    Format(
+        "HDF5",
+        (".h5", ".hdf5", ".hdf", ".he5", ".hd5"),
+        "hdf5:open_hdf5",
+        signature=rb"\x89HDF",
+        has_named_images=True,
+    ),
+)
+
+SLICES = tuple(row.suffixes for row in FORMATS if row.holds_voxels)
+
+
+def by_suffix(path: str) -> Format | None:
+    """Return the format that the end of `path` names, or None."""
+    name = path.lower()
+    return next((row for row in FORMATS if name.endswith(row.suffixes)), None)
+
+
+def has_image_suffix(path: str) -> bool:
+    """Return whether `path` is named like a file of voxels, such as `a.tif`. It need not exist."""
+    row = by_suffix(path)
+    return row is not None and row.holds_voxels
 
 
 def split(path: str) -> tuple[str, str] | None:
-    """The file that `path` names, and the name of an image within it."""
-    for file in (path, *paths.ancestors(path)):
-        if (
-            file.lower().endswith(_KNOWN) and file.count("/") > 2
-            if paths.is_remote(file)
-            else os.path.isfile(file)
-        ):
-            return file, path.removeprefix(file).strip("/")
+    """Return the file that `path` names or lies in, and the name of the image inside the file.
+
+    `/data/scan.h5/raw` gives `("/data/scan.h5", "raw")`. A path that leads to no file gives None.
+    """
+    for candidate in (path, *paths.ancestors(path)):
+        if _is_file(candidate):
+            return candidate, path.removeprefix(candidate).strip("/")
     return None
 
 
-def open_file(file: str, inner: str, request: OpenOptions, *, alone: bool = False) -> list[Reader]:
-    """The levels of the image in a file. `alone` leaves out the other files of an OME-TIFF set."""
-    name = file.lower() if file.lower().endswith(_KNOWN) else _ending(file)
+def open_file(file: str, image_name: str, options: OpenOptions) -> list[Reader]:
+    """Return a reader for each level of an image in `file`. `image_name` may be empty."""
     try:
-        if name.endswith((*TIFF, *ome_xml.COMPANION)):
-            from volproc.storage.readers.tiff.reader import open_tiff
-
-            return open_tiff(file, inner, request, alone=alone)
-        if name.endswith(HDF5):
-            from volproc.storage.readers.hdf5 import HDF5Reader
-
-            return [HDF5Reader(file, inner, request)]
-        if inner:
-            raise InputError(f"{file} holds one image, so there is no {inner} in it")
-        return [(NumpyReader if name.endswith(".npy") else PictureReader)(file, request)]
+        row = by_suffix(file) or _by_signature(file)
+        if image_name and not row.has_named_images:
+            raise InputError(f"{file} holds one image, so there is no {image_name} in it")
+        opener = pkgutil.resolve_name(f"{__package__}.{row.opener}")
+        return opener(file, image_name, options)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or file}: {error.strerror or error}") from None
 
 
-def ome_sets(file: str) -> list[set[str]]:
-    """The files of each image that the OME-XML of `file` describes."""
-    if not file.lower().endswith(TIFF) or not ome_xml.is_xml(xml := str(ome_xml.read_xml(file))):
-        return []
-    return [image.files() for image in ome_xml.read_images(xml, file)]
+def _is_file(path: str) -> bool:
+    if not paths.is_remote(path):
+        return os.path.isfile(path)
+    # A URL is judged by its name alone, and a host or bucket is no file, whatever its name ends in.
+    is_host = path.count("/") <= 2
+    return not is_host and by_suffix(path) is not None
 
 
-def _ending(file: str) -> str:
-    try:
-        with remote_file.open_file(file) as opened:
-            start = opened.read(8)
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
-    for signature, ending in _SIGNATURES.items():
-        if re.match(signature, start):
-            return ending
+def _by_signature(file: str) -> Format:
+    """Return the format that the first bytes of `file` show, or raise."""
+    with remote_file.open_file(file) as stream:
+        start = stream.read(_SIGNATURE_BYTES)
+    for row in FORMATS:
+        if row.signature is not None and re.match(row.signature, start, re.DOTALL):
+            return row
+    names = ", ".join(["Zarr", "N5", *(row.name for row in FORMATS)])
     raise InputError(
-        f"{file} is in no format that volproc reads (Zarr, N5, TIFF, HDF5, PNG, JPEG, BMP, NPY); "
+        f"{file} is in no format that volproc reads ({names}); "
         "bioformats2raw turns most microscopes' files into OME-Zarr"
     )

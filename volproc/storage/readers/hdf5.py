@@ -1,11 +1,11 @@
-"""Datasets in HDF5 files."""
+"""Reading datasets in HDF5 files. h5py is optional, so it is imported where it is used."""
 
 from __future__ import annotations
 
 import json
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from volproc.algorithms.boxes import Box
 from volproc.errors import InputError
 from volproc.storage.file_metadata import (
+    LISTED,
     ArrayLayout,
     FileMetadata,
     OpenOptions,
@@ -24,13 +25,14 @@ from volproc.storage.file_metadata import (
 )
 from volproc.storage.fs import paths
 from volproc.storage.fs.remote_file import open_file
+from volproc.storage.meta import Meta
 from volproc.storage.reader import Reader
 from volproc.storage.zarr_n5.metadata import dialects
 
 _ATTRIBUTES = (
-    "element_size_um",
-    "axistags",
-    "axis_names",
+    "element_size_um",  # from Fiji's HDF5 plug-in
+    "axistags",  # from ilastik
+    "axis_names",  # this and the rest are funlib's
     "voxel_size",
     "resolution",
     "offset",
@@ -39,51 +41,70 @@ _ATTRIBUTES = (
 )
 
 
+def open_hdf5(file: str, image_name: str, options: OpenOptions) -> list[Reader]:
+    """Return the only level of the dataset `image_name`, or of the only image in that group."""
+    with _opened(file) as root:
+        # `dataset.name` would not do: behind a link to another file, it is the name in that file.
+        name = _dataset_name(root, file, image_name)
+        dataset = root[name]
+        path = f"{file}/{name}"
+        holding_file = file if paths.is_remote(file) else dataset.file.filename
+        _check_virtual_sources(dataset, path, holding_file)
+        with parsing(path):
+            layout = ArrayLayout(dataset.shape or (), dataset.dtype, dataset.chunks)
+            stated = read_metadata(dataset)
+    meta, stored_axes = interpret(layout, stated, options, path)
+    return [HDF5Reader(file, name, meta, stored_axes)]
+
+
 class HDF5Reader(Reader):
     """One dataset. A local file is open only during a read, so that its owner can still write to it."""
 
-    def __init__(self, file: str, inner: str, request: OpenOptions) -> None:
-        with _opened(file) as root:
-            # Not the dataset's own name: behind a link to another file, that is its name there.
-            self._file, self._name = file, _dataset_name(root, file, inner)
-            dataset, path = root[self._name], f"{file}/{self._name}"
-            _require_sources(dataset, path, file if paths.is_remote(file) else dataset.file.filename)
-            with parsing(path):
-                grain, stated = (
-                    ArrayLayout(dataset.shape or (), dataset.dtype, dataset.chunks),
-                    stated_by(dataset),
-                )
-        super().__init__(path, *interpret(grain, stated, request, path))
+    def __init__(self, file: str, dataset_name: str, meta: Meta, stored_axes: str) -> None:
+        super().__init__(f"{file}/{dataset_name}", meta, stored_axes)
+        self._file = file
+        self._dataset_name = dataset_name
 
     def connect(self) -> Any:
+        """Return the open file if it is remote, and otherwise None."""
+        if not paths.is_remote(self._file):
+            return None
         import h5py
 
-        return h5py.File(open_file(self._file)) if paths.is_remote(self._file) else False
+        return h5py.File(open_file(self._file))
 
     def fetch(self, handle: Any, index: Box) -> NDArray[Any]:
-        with ExitStack() as stack:
-            dataset = (handle or stack.enter_context(_opened(self._file)))[self._name]
+        with _opened(self._file) if handle is None else nullcontext(handle) as root:
+            dataset = root[self._dataset_name]
             self.require_shape(dataset.shape, dataset.dtype)
             return dataset[index]
 
 
-def stated_by(dataset: Any) -> FileMetadata:
-    """What the attributes of Fiji's HDF5 plug-in, ilastik and funlib state, and HDF5's own axis labels."""
-    found = {key: _plain(dataset.attrs[key]) for key in _ATTRIBUTES if key in dataset.attrs}
-    tags = json.loads(found["axistags"])["axes"] if "axistags" in found else []
-    names = [tag["key"] for tag in tags] or found.get("axis_names") or [axis.label for axis in dataset.dims]
-    stated = dialects.from_funlib(found, names)
-    if "element_size_um" in found:  # z, y and x, even for a plane
-        sizes = np.ravel(found["element_size_um"]).tolist()
-        return replace(stated, scale=sizes * 3 if len(sizes) == 1 else sizes, units="um", zyx=True)
-    if stated.scale is None and any(tag.get("resolution") for tag in tags):  # 0 means unknown
-        units = [tag.get("unit") for tag in tags]
-        return replace(stated, scale=[tag.get("resolution") or 1 for tag in tags], units=units)
+def read_metadata(dataset: Any) -> FileMetadata:
+    """Return what a dataset states in the attributes of Fiji, ilastik or funlib, and in its axis labels."""
+    attributes = {key: _to_python(dataset.attrs[key]) for key in _ATTRIBUTES if key in dataset.attrs}
+    ilastik_axes = json.loads(attributes["axistags"])["axes"] if "axistags" in attributes else []
+    if ilastik_axes:
+        names = [axis["key"] for axis in ilastik_axes]
+    else:
+        names = attributes.get("axis_names") or [axis.label for axis in dataset.dims]
+    stated = dialects.from_funlib(attributes, names)
+
+    if "element_size_um" in attributes:  # it holds z, y and x, even for a plane
+        sizes = np.ravel(attributes["element_size_um"]).tolist()
+        if len(sizes) == 1:
+            sizes *= 3
+        return replace(stated, scale=sizes, units="um", scale_is_zyx=True)
+    if stated.scale is None and any(axis.get("resolution") for axis in ilastik_axes):
+        scale = [axis.get("resolution") or 1 for axis in ilastik_axes]  # 0 means unknown
+        units = [axis.get("unit") for axis in ilastik_axes]
+        return replace(stated, scale=scale, units=units)
     return stated
 
 
 @contextmanager
 def _opened(file: str) -> Iterator[Any]:
+    """Yield the root group of a local or remote file."""
     try:
         import h5py
     except ImportError:
@@ -93,42 +114,63 @@ def _opened(file: str) -> Iterator[Any]:
 
     with ExitStack() as stack:
         try:
-            root = h5py.File(stack.enter_context(open_file(file)) if paths.is_remote(file) else file)
+            source = stack.enter_context(open_file(file)) if paths.is_remote(file) else file
+            root = h5py.File(source)
         except OSError as error:
             raise InputError(f"cannot read {file} as HDF5: {str(error)[:200]}") from None
         yield stack.enter_context(root)
 
 
-def _dataset_name(root: Any, file: str, inner: str) -> str:
-    found = root.get(inner or "/")
+def _dataset_name(root: Any, file: str, image_name: str) -> str:
+    """Return `image_name` if it names a dataset, and otherwise the name of the only image below it."""
+    found = root.get(image_name or "/")
     if hasattr(found, "shape"):
-        return inner
-    names: list[str] = []
-    group, prefix = (root, "") if found is None or not inner else (found, f"{inner}/")
-    group.visititems(
-        lambda name, each: names.append(prefix + name) if getattr(each, "ndim", 0) >= 2 else None
-    )
+        return image_name
+    if found is not None and image_name:
+        names = [f"{image_name}/{name}" for name in _images_below(found)]
+    else:
+        names = _images_below(root)
     if found is None or not names:
-        listing = f"; it has {', '.join(names[:12])}" if names else ""
-        raise InputError(f"{file} has no dataset {inner or 'with two axes or more'}{listing}")
+        listing = f"; it has {', '.join(names[:LISTED])}" if names else ""
+        raise InputError(f"{file} has no dataset {image_name or 'with two axes or more'}{listing}")
     if len(names) > 1:
         raise several_images(file, names)
     return names[0]
 
 
-def _require_sources(dataset: Any, path: str, file: str) -> None:
-    """HDF5 reads the missing parts of a virtual dataset as its fill value."""
-    for part in dataset.virtual_sources() if dataset.is_virtual else ():
-        beside = os.path.join(os.path.dirname(file), part.file_name)
-        if part.file_name != "." and not os.path.exists(beside):
-            raise InputError(f"{path} has parts in {beside}, which does not exist")
+def _images_below(group: Any) -> list[str]:
+    """Return the names of the datasets with two axes or more, at any depth below `group`."""
+    names = []
+
+    def visit(name: str, member: Any) -> None:
+        if getattr(member, "ndim", 0) >= 2:
+            names.append(name)
+
+    group.visititems(visit)
+    return names
 
 
-def _plain(value: Any) -> Any:
+def _check_virtual_sources(dataset: Any, path: str, file: str) -> None:
+    """Raise if a part of a virtual dataset is missing. HDF5 would read that part as the fill value."""
+    if not dataset.is_virtual:
+        return
+    for source in dataset.virtual_sources():
+        is_same_file = source.file_name == "."
+        source_file = os.path.join(os.path.dirname(file), source.file_name)
+        if not is_same_file and not os.path.exists(source_file):
+            raise InputError(f"{path} has parts in {source_file}, which does not exist")
+
+
+def _to_python(value: Any) -> Any:
+    """Return an attribute's value as plain lists, numbers and strings."""
     if isinstance(value, np.ndarray):
-        return [_plain(each) for each in value] if value.ndim else _plain(value[()])
+        if value.ndim == 0:
+            return _to_python(value[()])
+        return [_to_python(item) for item in value]
     if isinstance(value, np.floating):
         return float(str(value))  # a float32 0.1 means 0.1
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    return value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, np.generic):
+        return value.item()
+    return value

@@ -79,7 +79,7 @@ def open_object(source: Any, request: OpenOptions) -> Reader:
                 source, dialects.from_funlib(dict(source.attrs), names), request, _store_of(source)
             )
         if _is(source, "h5py", "Dataset"):  # in memory, and h5py objects cannot be pickled
-            return ObjectReader(source[...], hdf5.stated_by(source), request)
+            return ObjectReader(source[...], hdf5.read_metadata(source), request)
         stated = FileMetadata(dialects.letters(getattr(source, "dims", None)))  # xarray's names
         return ObjectReader(source, stated, request, *_behind(source))
 

@@ -1,4 +1,4 @@
-"""Formats with no metadata to speak of: PNG, JPEG and BMP pictures, and numpy's files."""
+"""Reading PNG, JPEG and BMP pictures."""
 
 from __future__ import annotations
 
@@ -8,75 +8,59 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageMode
 
-from volproc.algorithms.boxes import Box
-from volproc.errors import InputError
 from volproc.storage.file_metadata import ArrayLayout, FileMetadata, OpenOptions, interpret
 from volproc.storage.fs.kvstore import translate_error
 from volproc.storage.fs.remote_file import open_file
 from volproc.storage.reader import Reader
 
-_PNG_DEPTH = 24  # the byte that holds the bits of a sample
+_PNG_BIT_DEPTH_OFFSET = 24  # the byte of a PNG file that holds the number of bits in a sample
+
+
+def open_picture(file: str, image_name: str, options: OpenOptions) -> list[Reader]:
+    """Return the only level of a picture. Its colours are channels."""
+    with _opened(file) as (stream, picture):
+        mode = ImageMode.getmode(picture.mode)
+        dtype = np.dtype("uint16" if _is_16_bit_colour_png(stream, picture) else mode.typestr)
+    axes = "yx"
+    shape: tuple[int, ...] = (picture.height, picture.width)
+    if len(mode.bands) > 1:
+        axes = "yxc"
+        shape = (*shape, len(mode.bands))
+    layout = ArrayLayout(shape, dtype, chunks=shape)
+    meta, stored_axes = interpret(layout, FileMetadata(axes), options, file)
+    return [PictureReader(file, meta, stored_axes)]
 
 
 class PictureReader(Reader):
     """A picture. It is decoded whole, on the first read."""
 
-    def __init__(self, path: str, request: OpenOptions) -> None:
-        from PIL import ImageMode
-
-        with _opened(path) as (file, picture):
-            mode = ImageMode.getmode(picture.mode)
-            shape = (picture.height, picture.width, len(mode.bands))[: 2 + (len(mode.bands) > 1)]
-            file.seek(_PNG_DEPTH)
-            # Pillow would cut 16-bit colour down to 8 bits.
-            self._deep = picture.format == "PNG" and len(shape) == 3 and file.read(1)[0] == 16
-        grain = ArrayLayout(shape, np.dtype("uint16" if self._deep else mode.typestr), shape)
-        super().__init__(path, *interpret(grain, FileMetadata("yxc"[: len(shape)]), request, path))
-
     def connect(self) -> NDArray[Any]:
-        with _opened(self.location) as (file, picture):
-            if self._deep:
+        with _opened(self.location) as (stream, picture):
+            if _is_16_bit_colour_png(stream, picture):  # Pillow would cut it down to 8 bits
                 import imagecodecs
 
-                file.seek(0)
-                data = imagecodecs.png_decode(file.read())
+                stream.seek(0)
+                pixels = imagecodecs.png_decode(stream.read())
             else:
-                data = np.asarray(picture)
-        self.require_shape(data.shape, data.dtype)
-        return data
-
-    def fetch(self, handle: Any, index: Box) -> NDArray[Any]:
-        return np.array(handle[index])
+                pixels = np.asarray(picture)
+        self.require_shape(pixels.shape, pixels.dtype)
+        return pixels
 
 
-class NumpyReader(Reader):
-    """A `.npy` file. It is mapped anew for each read, so that its pages do not count as ours for long."""
-
-    def __init__(self, path: str, request: OpenOptions) -> None:
-        try:
-            array = np.load(path, mmap_mode="r")
-        except (OSError, ValueError, EOFError) as error:
-            raise InputError(f"cannot read {path}, which may be truncated: {error}") from None
-        super().__init__(
-            path, *interpret(ArrayLayout(array.shape, array.dtype), FileMetadata(), request, path)
-        )
-
-    def connect(self) -> str:
-        return self.location
-
-    def fetch(self, handle: str, index: Box) -> NDArray[Any]:
-        array = np.load(handle, mmap_mode="r")
-        self.require_shape(array.shape, array.dtype)
-        return np.array(array[index])
+def _is_16_bit_colour_png(stream: IO[bytes], picture: Image.Image) -> bool:
+    if picture.format != "PNG" or len(picture.getbands()) == 1:
+        return False
+    stream.seek(_PNG_BIT_DEPTH_OFFSET)
+    return stream.read(1)[0] == 16
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[tuple[IO[bytes], Any]]:
-    from PIL import Image
-
+def _opened(file: str) -> Iterator[tuple[IO[bytes], Image.Image]]:
+    """Yield the open file and Pillow's picture of it. Errors name the file."""
     try:
-        with open_file(path) as file, Image.open(file) as picture:
-            yield file, picture
+        with open_file(file) as stream, Image.open(stream) as picture:
+            yield stream, picture
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise translate_error(error, "read", path) from None
+        raise translate_error(error, "read", file) from None

@@ -12,8 +12,8 @@ from volproc.errors import InputError
 from volproc.storage.file_metadata import FileMetadata, parsing
 from volproc.storage.fs import paths
 from volproc.storage.fs.remote_file import open_file
+from volproc.storage.readers import formats
 
-COMPANION = (".ome", ".ome.xml")
 _MOST_PLANES = 10**7
 
 
@@ -55,7 +55,7 @@ class Image:
 
 
 def is_companion(path: str) -> bool:
-    return path.lower().endswith(COMPANION)
+    return formats.by_suffix(path) is formats.OME_COMPANION
 
 
 def is_xml(description: str) -> bool:
@@ -76,6 +76,13 @@ def read_images(xml: str | bytes, path: str) -> list[Image]:
         alone = len(ids) == 1 and "UUID" not in root.attrib and not is_companion(path)
         own_id = ids.pop() if alone else root.get("UUID")
         return [_image(pixels, own_id, path) for pixels in root.iterfind("{*}Image/{*}Pixels")]
+
+
+def file_sets(file: str) -> list[set[str]]:
+    """The files of each image that the OME-XML of `file` describes."""
+    if formats.by_suffix(file) is not formats.TIFF or not is_xml(xml := str(read_xml(file))):
+        return []
+    return [image.files() for image in read_images(xml, file)]
 
 
 def read_xml(path: str) -> str | bytes:

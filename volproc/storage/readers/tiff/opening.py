@@ -129,10 +129,11 @@ class TiffReader(Reader):
         return list(dict.fromkeys(path for path, _ in planes))
 
 
-def open_tiff(file: str, inner: str, request: OpenOptions, *, alone: bool = False) -> list[Reader]:
+def open_tiff(file: str, inner: str, request: OpenOptions) -> list[Reader]:
     """The levels of a TIFF, or of its image number `inner`. `alone` leaves out other files of its set."""
     path = f"{file}/{inner}" if inner else file
     opened = opener()
+    alone = request.alone
     companion = ome_xml.is_companion(file)
     xml = ome_xml.read_xml(file) if companion else opened(file).parsed.pages.first.description
     if companion or (ome_xml.is_xml(str(xml)) and not (alone and "<BinaryOnly" in str(xml))):
