@@ -51,7 +51,7 @@ def test_a_web_server_is_read(folder, name):
 
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 32, 47, 48, 49, 64, 100])
 def test_a_remote_file_has_its_length_and_bytes(tmp_path, monkeypatch, length):
-    monkeypatch.setattr(remote_file, "_PIECE", 16)
+    monkeypatch.setattr(remote_file, "_SEGMENT_BYTES", 16)
     (tmp_path / "file").write_bytes(content := bytes(range(length)))
     with served(tmp_path) as url, remote_file.open_file(f"{url}/file") as file:
         assert file.seek(0, 2) == length

@@ -1,4 +1,5 @@
 import contextlib
+import logging
 import pickle
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 import volproc as vp
 from tests.stores import noise, placement
+from volproc.storage.readers.tiff import damage
 
 
 @pytest.fixture
@@ -172,6 +174,47 @@ def test_a_truncated_file_is_refused_or_lost_no_voxel(path, options, compression
             assert str(path) in str(error)
         else:
             np.testing.assert_array_equal(volume.read(), voxels)
+
+
+def write_damaged(path, phrase):
+    """Write a stack with the damage for which tifffile logs `phrase`."""
+    options = {} if phrase == "shaped series" else {"metadata": None}
+    tifffile.imwrite(path, noise(5, 8, 9), compression="zlib", rowsperstrip=4, **options)
+    with tifffile.TiffFile(path, mode="r+") as file:
+        offsets = [page.offset for page in file.pages]
+        last_link = file.pages.next_page_offset
+        if phrase == "incorrect Strip":
+            file.pages[0].tags["RowsPerStrip"].overwrite(2)
+        if phrase == "shaped series":
+            file.pages[0].tags["ImageDescription"].overwrite('{"shape": [5, 8, 7]}')
+    content = bytearray(path.read_bytes())
+    if phrase == "circular":
+        content[last_link : last_link + 4] = offsets[0].to_bytes(4, "little")
+    ends = {"invalid page": offsets[3], "corrupted": offsets[3] + 1, "invalid offset": offsets[3] + 2}
+    path.write_bytes(content[: ends.get(phrase)])
+
+
+@pytest.mark.parametrize("phrase", damage.DAMAGE_PHRASES)
+def test_tifffile_still_logs_each_phrase_that_shows_damage(path, phrase):
+    write_damaged(path, phrase)
+    found = []
+    with damage.collecting_damage(found), contextlib.suppress(Exception), tifffile.TiffFile(path) as file:
+        file.series  # noqa: B018 (it parses the pages)
+    assert any(phrase in message for message in found)
+    with pytest.raises(vp.InputError, match="damaged"):
+        vp.open(path)
+
+
+def test_lost_pages_are_noticed_when_tifffile_is_silenced(path, caplog):
+    write_damaged(path, "invalid page")
+    with caplog.at_level(logging.CRITICAL, "tifffile"), pytest.raises(vp.InputError, match="truncated"):
+        vp.open(path)
+
+
+def test_tifffile_still_logs_for_other_callers(path, caplog):
+    write_damaged(path, "invalid page")
+    tifffile.imread(path)
+    assert "invalid page" in caplog.text
 
 
 def test_a_page_whose_strips_lie_apart_is_read_strip_by_strip(path):

@@ -1,4 +1,4 @@
-"""Handing a volume to other daisy code."""
+"""Handing a volume to other daisy code, as a `funlib.persistence.Array`."""
 
 from __future__ import annotations
 
@@ -15,37 +15,55 @@ from volproc.errors import InputError
 from volproc.storage.reader import Reader
 from volproc.storage.zarr_n5.metadata.dialects import funlib_placement
 
+_DASK_CHUNK_BYTES = 2**24
 
-def to_funlib(source: Reader) -> Any:
-    """A lazy `funlib.persistence.Array`. funlib holds whole numbers only, and would truncate in silence."""
-    meta, owner = source.meta, source.path or "the array"
-    placement = funlib_placement(meta)
-    size, corner = placement.pop("voxel_size"), placement.pop("offset")
-    whole_size = [round(each) for each in size]
-    if not np.allclose(size, whole_size, rtol=1e-9, atol=0):
+
+def to_funlib(reader: Reader) -> Any:
+    """Return a lazy `funlib.persistence.Array` of the reader's voxels.
+
+    funlib holds whole numbers only, and would silently truncate others. So a fractional voxel size is an
+    error here, and a fractional corner is rounded with a warning.
+    """
+    meta = reader.meta
+    owner = reader.path or "the array"
+    attributes = funlib_placement(meta)
+    exact_size = attributes.pop("voxel_size")
+    exact_corner = attributes.pop("offset")
+
+    voxel_size = [round(size) for size in exact_size]
+    if not np.allclose(exact_size, voxel_size, rtol=1e-9, atol=0):
         raise InputError(
             f"funlib takes whole numbers only, but {owner} has the fractional voxel size {meta.voxel_size}; "
             'open it in a smaller unit, as in vp.open(volume, unit="nm"), or give voxel_size='
         )
-    offset = [math.floor(each + 0.5) for each in corner]
-    if meta.calibrated and not np.allclose(corner, offset, rtol=0, atol=1e-6):
+    corner = [math.floor(position + 0.5) for position in exact_corner]
+    if meta.calibrated and not np.allclose(exact_corner, corner, rtol=0, atol=1e-6):
         logging.getLogger("volproc").warning(
-            "funlib takes whole numbers only, so the corner %s of %s becomes %s", corner, owner, offset
+            "funlib takes whole numbers only, so the corner %s of %s becomes %s", exact_corner, owner, corner
         )
-    import dask.array
     from funlib.persistence import Array
 
-    lead = (1,) * (len(meta.axes) - len(size))
+    return Array(_to_dask(reader), offset=corner, voxel_size=voxel_size, **attributes)
+
+
+def _to_dask(reader: Reader) -> Any:
+    """Return a dask array whose chunks line up with the stored ones."""
+    import dask.array
+
+    meta = reader.meta
+    stored_chunks = None
+    if meta.chunks:
+        stored_chunks = (1,) * (len(meta.axes) - len(meta.spatial_axes)) + meta.chunks
     chunks = dask.array.core.normalize_chunks(
-        "auto", meta.shape, dtype=meta.dtype, limit=2**24, previous_chunks=meta.chunks and lead + meta.chunks
+        "auto", meta.shape, dtype=meta.dtype, limit=_DASK_CHUNK_BYTES, previous_chunks=stored_chunks
     )
     empty = np.empty((0,) * len(meta.shape), meta.dtype)
-    read = partial(_read, source)
-    data = dask.array.map_blocks(
-        read, chunks=chunks, dtype=meta.dtype, meta=empty, name=f"read-{uuid.uuid4()}"
+    return dask.array.map_blocks(
+        partial(_read_chunk, reader), chunks=chunks, dtype=meta.dtype, meta=empty, name=f"read-{uuid.uuid4()}"
     )
-    return Array(data, offset=offset, voxel_size=whole_size, **placement)
 
 
-def _read(source: Reader, block_info: Any) -> NDArray[Any]:
-    return source.read(tuple(slice(*span) for span in block_info[None]["array-location"]))
+def _read_chunk(reader: Reader, block_info: Any) -> NDArray[Any]:
+    """Read the chunk that dask asks for. dask passes `block_info` to any function with that parameter."""
+    bounds = block_info[None]["array-location"]
+    return reader.read(tuple(slice(start, stop) for start, stop in bounds))

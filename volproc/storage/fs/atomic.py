@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,25 +14,36 @@ from typing import IO, Any
 
 from volproc.errors import InputError
 
+_TEMPORARY_NAME = re.compile(r"\..+\.[0-9a-f]{8}")
+
 
 @contextmanager
 def replacing(path: Path, *, private: bool = False) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of `path`, durably, when the block ends without error."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    """Yield a temporary file that durably replaces `path` if the `with` statement ends without an error.
+
+    If `private`, only the file's owner can read it.
+    """
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     mode = 0o600 if private else 0o666
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
+    # The new name survives a power cut only once the folder is on the disk too.
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def is_temporary(name: str) -> bool:
+    """Return whether a file is named like the temporary file of `replacing`, which a kill leaves behind."""
+    return _TEMPORARY_NAME.fullmatch(name) is not None
 
 
 def write_bytes(path: Path, data: bytes, *, private: bool = False) -> None:
@@ -44,7 +56,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    """The content of a JSON file, or None if there is no such file."""
+    """Return the content of a JSON file, or None if there is no such file."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -54,5 +66,6 @@ def read_json(path: Path) -> Any:
 
 
 def file_digest(path: str | os.PathLike[str]) -> str:
+    """Return the first 32 hexadecimal digits of the SHA-256 of a file."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""tensorstore, set up once for a process: its threads, its cloud drivers and its errors."""
+"""Setting up tensorstore once for a process: its threads, its cloud drivers and its errors."""
 
 from __future__ import annotations
 
@@ -10,34 +10,44 @@ from urllib.parse import unquote
 
 from volproc.errors import InputError
 
-# tensorstore's own 32 tries keep a mistyped host waiting for a quarter of an hour.
+# With tensorstore's default of 32 tries, a mistyped host keeps the user waiting for a quarter of an hour.
 _RETRIES = {"max_retries": 6, "initial_delay": "0.2s", "max_delay": "5s"}
+# These threads only wait for the disk, so a few of them overlap the fsyncs of one block.
+_FEWEST_FILE_THREADS = 4
+_OS_ERROR_NUMBER = re.compile(r"os_error_code='(\d+)'|OS error (\d+)")
+_ERROR_DETAILS = re.compile(r" \[[\w ]+='")  # tensorstore appends long details, as " [name='value']"
 
 
 @functools.cache
 def context() -> Any:
+    """Return the process's tensorstore context. VOLPROC_THREADS limits its threads."""
     import tensorstore
 
     settings: dict[str, Any] = {f"{driver}_request_retries": _RETRIES for driver in ("http", "s3", "gcs")}
-    if (threads := os.environ.get("VOLPROC_THREADS", "")).isdecimal() and int(threads):
+    threads = os.environ.get("VOLPROC_THREADS", "")
+    if threads.isdecimal() and int(threads) > 0:
         settings["data_copy_concurrency"] = {"limit": int(threads)}
-        # These threads only wait for the disk, so a few of them overlap the fsyncs of one block.
-        settings["file_io_concurrency"] = {"limit": max(4, int(threads))}
+        settings["file_io_concurrency"] = {"limit": max(_FEWEST_FILE_THREADS, int(threads))}
     return tensorstore.Context(settings)
 
 
 def store_spec(folder: str) -> dict[str, Any]:
-    """The key-value store of a folder or URL."""
+    """Return tensorstore's specification of the key-value store at a folder or URL."""
     if "://" not in folder:
         return {"driver": "file", "path": f"{folder}/"}
-    scheme, _, rest = folder.partition("://")
-    host, _, inner = rest.partition("/")
-    inner = f"{inner}/" if inner else ""
+    scheme, _, address = folder.partition("://")
+    host, _, prefix = address.partition("/")
+    if prefix:
+        prefix += "/"
     if scheme == "gs":
-        return {"driver": "gcs", "bucket": host, "path": inner}
-    if scheme != "s3":
-        return {"driver": "http", "base_url": f"{scheme}://{host}", "path": f"/{unquote(inner)}"}
-    spec: dict[str, Any] = {"driver": "s3", "bucket": host, "path": inner}
+        return {"driver": "gcs", "bucket": host, "path": prefix}
+    if scheme == "s3":
+        return _s3_spec(host, prefix)
+    return {"driver": "http", "base_url": f"{scheme}://{host}", "path": f"/{unquote(prefix)}"}
+
+
+def _s3_spec(bucket: str, prefix: str) -> dict[str, Any]:
+    spec: dict[str, Any] = {"driver": "s3", "bucket": bucket, "path": prefix}
     if endpoint := s3_endpoint():
         spec["endpoint"] = endpoint
         spec["aws_region"] = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION", "us-east-1")
@@ -47,36 +57,49 @@ def store_spec(folder: str) -> dict[str, Any]:
 
 
 def s3_endpoint() -> str | None:
+    """Return the S3 server that the environment names, or None for Amazon's own."""
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     return endpoint.rstrip("/") if endpoint else None
 
 
 def s3_anonymous() -> bool:
+    """Return whether the environment asks for S3 requests without credentials."""
     return os.environ.get("AWS_NO_SIGN_REQUEST", "").lower() in ("1", "yes", "true")
 
 
 def open_store(folder: str) -> Any:
+    """Return the `tensorstore.KvStore` at a folder or URL."""
     import tensorstore
 
     return tensorstore.KvStore.open(store_spec(folder), context=context()).result()
 
 
-def open_array(path: str, kind: str, described: dict[str, Any] | None = None) -> Any:
-    """The Zarr or N5 array at `path`, with its slowest axis first. `described` stands in for its metadata."""
+def open_array(path: str, kind: str, metadata: dict[str, Any] | None = None) -> Any:
+    """Return the array at `path` as a `TensorStore`, with its slowest axis first.
+
+    `kind` is "zarr2", "zarr3" or "n5". If `metadata` is given, it is used in place of the stored metadata.
+    """
     import tensorstore
 
-    spec = {"driver": "zarr" if kind == "zarr2" else kind, "kvstore": store_spec(path)}
-    spec |= {"metadata": described} if described else {}
-    array = tensorstore.open(spec, open=True, assume_metadata=bool(described), context=context()).result()
+    driver = "zarr" if kind == "zarr2" else kind
+    spec = {"driver": driver, "kvstore": store_spec(path)}
+    if metadata:
+        spec["metadata"] = metadata
+    array = tensorstore.open(spec, open=True, assume_metadata=bool(metadata), context=context()).result()
     return array.T if kind == "n5" else array
 
 
 def translate_error(error: Exception, action: str, path: str) -> Exception:
-    """What to raise for a library's error: one line, and an OSError if the system is the cause."""
+    """Return the error to raise in place of one from tensorstore or another library.
+
+    That is an OSError if the operating system is the cause, as with a full disk. Otherwise it is an
+    InputError of one line: "cannot {action} {path}: {cause}".
+    """
     if isinstance(error, OSError) and error.errno:
         return OSError(error.errno, error.strerror, error.filename or path)
-    if code := re.search(r"os_error_code='(\d+)'|OS error (\d+)", str(error)):
-        number = int(code[1] or code[2])
+    if match := _OS_ERROR_NUMBER.search(str(error)):
+        number = int(match[1] or match[2])
         return OSError(number, os.strerror(number), path)
-    cause = re.split(r" \[[\w ]+='", str(error))[0].strip().partition("\n")[0] or type(error).__name__
+    summary = _ERROR_DETAILS.split(str(error))[0].strip()
+    cause = summary.partition("\n")[0] or type(error).__name__
     return InputError(f"cannot {action} {path}: {cause[:400]}")

@@ -1,4 +1,7 @@
-"""Files and folders, on a disk or behind a URL."""
+"""Naming, listing, reading, writing and deleting small files, on a disk or behind a URL.
+
+Apart from `absolute`, the functions here expect paths as `absolute` returns them.
+"""
 
 from __future__ import annotations
 
@@ -13,19 +16,18 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from volproc.errors import InputError
-from volproc.storage.fs import kvstore
-from volproc.storage.fs.atomic import write_bytes
+from volproc.storage.fs import atomic, kvstore
 
-LARGEST_METADATA = 64 * 2**20
-_DRAFT = re.compile(r"\..+\.[0-9a-f]{8}")  # what a kill leaves of `files.replacing`
+LARGEST_METADATA = 64 * 2**20  # bytes
+_DELETIONS_AT_ONCE = 1000
 
 
 class Forbidden(InputError):
-    """A server refused a request. Buckets that cannot be listed answer so for a missing key, too."""
+    """A server refused a request. A bucket that may not be listed also refuses a key that is missing."""
 
 
 def absolute(source: str | os.PathLike[str]) -> str:
-    """An absolute path or a URL, with no slash at its end."""
+    """Return `source` as an absolute path or a URL, with no slash at its end. Raise if it is neither."""
     text = os.fsdecode(source)
     if not text or "\0" in text:
         raise InputError(f"{text!r} is not a path")
@@ -46,7 +48,8 @@ def absolute(source: str | os.PathLike[str]) -> str:
         )
     if url.scheme not in ("s3", "gs", "http", "https") or not url.netloc:
         raise InputError(f"cannot reach {text}: a URL starts with s3://, gs:// or https://, then a name")
-    return f"{url.scheme}://{text.partition('://')[2]}".rstrip("/")
+    address = text.partition("://")[2]
+    return f"{url.scheme}://{address}".rstrip("/")
 
 
 def is_remote(path: str) -> bool:
@@ -54,60 +57,81 @@ def is_remote(path: str) -> bool:
 
 
 def name(path: str) -> str:
+    """Return the last part of a path."""
     return path.rpartition("/")[2]
 
 
 def ancestors(path: str) -> list[str]:
-    """The folders that hold `path`, innermost first, down to a URL's host and without the disk's root."""
-    found = []
-    while (path := path.rpartition("/")[0]) and not path.endswith(":/"):
-        found.append(path)
-    return found
+    """Return the folders that hold `path`, innermost first. A URL's host is one, the disk's root is not."""
+    folders = []
+    folder = path.rpartition("/")[0]
+    while folder and not folder.endswith(":/"):
+        folders.append(folder)
+        folder = folder.rpartition("/")[0]
+    return folders
 
 
 def shared_folder(paths: Sequence[str]) -> str:
-    """The innermost folder that holds all of `paths`."""
-    return next((each for each in ancestors(paths[0]) if all(p.startswith(f"{each}/") for p in paths)), "/")
+    """Return the innermost folder that holds all of `paths`."""
+    for folder in ancestors(paths[0]):
+        if all(path.startswith(f"{folder}/") for path in paths):
+            return folder
+    return "/"
 
 
 def holds(outer: str, inner: str) -> bool:
-    """Whether `inner` is `outer` or lies in it, by name or once links are followed."""
-    pairs = [(outer, inner)]
-    if not is_remote(outer) and not is_remote(inner):
-        pairs.append((os.path.realpath(outer), os.path.realpath(inner)))
-    return any(f"{b}/".startswith(f"{a.rstrip('/')}/") for a, b in pairs)
+    """Return whether `inner` is `outer` or lies in it, either by name or once links are followed."""
+    if _holds_by_name(outer, inner):
+        return True
+    if is_remote(outer) or is_remote(inner):
+        return False
+    return _holds_by_name(os.path.realpath(outer), os.path.realpath(inner))
+
+
+def _holds_by_name(outer: str, inner: str) -> bool:
+    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
+
+
+def natural_key(text: str) -> list[Any]:
+    """Return a sort key that ignores case and puts `z2` before `z10`."""
+    parts = re.split(r"(\d+)", text)  # the numbers are at the odd positions
+    return [int(part) if position % 2 else part.casefold() for position, part in enumerate(parts)]
 
 
 def read(folder: str, key: str) -> bytes | None:
-    """A file of metadata, or None if there is none."""
+    """Return the content of the metadata file `key` in `folder`, or None if there is no such file."""
     if is_remote(folder):
         with reaching("read", folder) as store:
-            found = store.read(key).result()
-        data = found.value if found.state == "value" else None
+            reply = store.read(key).result()
+        if reply.state != "value":
+            return None
+        data = reply.value
     else:
         try:
             with open(f"{folder}/{key}", "rb") as file:
-                data = file.read(min(os.fstat(file.fileno()).st_size, LARGEST_METADATA) + 1)
+                size = os.fstat(file.fileno()).st_size
+                data = file.read(min(size, LARGEST_METADATA) + 1)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
         except OSError as error:
             raise InputError(f"cannot read {folder}/{key}: {error.strerror}") from None
-    if data is not None and len(data) > LARGEST_METADATA:
+    if len(data) > LARGEST_METADATA:
         raise InputError(f"{folder}/{key} is over {LARGEST_METADATA // 2**20} MB, too large for metadata")
     return data
 
 
 def write(folder: str, key: str, data: bytes) -> None:
-    """Replace a file, atomically and durably."""
+    """Create or replace the file `key` in `folder`, atomically and durably."""
     if is_remote(folder):
         with reaching("write", folder) as store:
             store.write(key, data).result()
     else:
         os.makedirs(folder, exist_ok=True)
-        write_bytes(Path(folder, key), data)
+        atomic.write_bytes(Path(folder, key), data)
 
 
 def remove(folder: str, key: str) -> None:
+    """Delete the file `key` in `folder`, if there is one."""
     if is_remote(folder):
         with reaching("write", folder) as store:
             store.write(key, None).result()
@@ -116,43 +140,70 @@ def remove(folder: str, key: str) -> None:
 
 
 def entries(folder: str) -> list[str]:
-    """The names in a folder. In a bucket this lists every key below it; a web server gives none."""
+    """Return the sorted names in a folder. A missing folder and a web server give none.
+
+    In a bucket this can be slow, since every key below the folder is listed.
+    """
     if folder.startswith(("s3://", "gs://")):
         with reaching("list", folder) as store:
-            return sorted({key.decode().partition("/")[0] for key in store.list().result()} - {""})
+            names = {key.decode().partition("/")[0] for key in store.list().result()}
+        return sorted(names - {""})
     if is_remote(folder) or not os.path.isdir(folder):
         return []
     try:
-        return sorted(entry for entry in os.listdir(folder) if not _DRAFT.fullmatch(entry))
+        return sorted(entry for entry in os.listdir(folder) if not atomic.is_temporary(entry))
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error.strerror}") from None
 
 
 def clear(folder: str, first: Collection[str], keep: Collection[str] = ()) -> None:
-    """Delete a folder, or all in it but `keep`. At any depth, files named in `first` go before the rest."""
+    """Delete a folder, or everything in it except the files named in `keep`.
+
+    Files with a name in `first` are deleted before all others, at any depth. Callers name the metadata
+    files there, so that an interrupted deletion leaves nothing that passes for a whole array.
+    """
     if is_remote(folder):
-        with reaching("delete", folder) as store:
-            keys = [key for key in map(bytes.decode, store.list().result()) if key not in keep]
-            for group in ([k for k in keys if name(k) in first], [k for k in keys if name(k) not in first]):
-                for start in range(0, len(group), 1000):
-                    for deleted in [store.write(key, None) for key in group[start : start + 1000]]:
-                        deleted.result()
-        return
-    if not os.path.isdir(folder):
-        return
-    for inner, _, files in os.walk(folder):
+        _clear_remote(folder, first, keep)
+    elif os.path.isdir(folder):
+        _clear_local(folder, first, keep)
+
+
+def _clear_remote(folder: str, first: Collection[str], keep: Collection[str]) -> None:
+    with reaching("delete", folder) as store:
+        keys = [key for key in map(bytes.decode, store.list().result()) if key not in keep]
+        _delete_keys(store, [key for key in keys if name(key) in first])
+        _delete_keys(store, [key for key in keys if name(key) not in first])
+
+
+def _delete_keys(store: Any, keys: list[str]) -> None:
+    for start in range(0, len(keys), _DELETIONS_AT_ONCE):
+        deletions = [store.write(key, None) for key in keys[start : start + _DELETIONS_AT_ONCE]]
+        for deletion in deletions:
+            deletion.result()
+
+
+def _clear_local(folder: str, first: Collection[str], keep: Collection[str]) -> None:
+    for subfolder, _, files in os.walk(folder):
         for file in files:
-            if file in first and (inner != folder or file not in keep):
-                os.unlink(f"{inner}/{file}")
+            is_kept = subfolder == folder and file in keep
+            if file in first and not is_kept:
+                os.unlink(f"{subfolder}/{file}")
     for entry in list(os.scandir(folder)):
-        if entry.name not in keep:
-            (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+        if entry.name in keep:
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            shutil.rmtree(entry.path)
+        else:
+            os.unlink(entry.path)
     if not keep and not os.path.islink(folder):
         os.rmdir(folder)
 
 
 def fsspec_options(url: str) -> dict[str, Any]:
-    """For zarr-python, which reads the codecs that tensorstore lacks."""
+    """Return the `storage_options` for reading `url` with zarr-python, or raise if a package is missing.
+
+    zarr-python reads the codecs that tensorstore lacks.
+    """
     scheme = url.partition("://")[0]
     package = {"s3": "s3fs", "gs": "gcsfs"}.get(scheme, "aiohttp")
     if importlib.util.find_spec(package) is None:
@@ -165,25 +216,18 @@ def fsspec_options(url: str) -> dict[str, Any]:
     return {"anon": anonymous, "endpoint_url": kvstore.s3_endpoint()}
 
 
-def natural_key(text: str) -> list[Any]:
-    """Sorts `z2` before `z10`."""
-    return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"(\d+)", text))]
-
-
-def key_of(folder: str, name: str) -> str:
-    """The key of `name` in a remote folder. tensorstore escapes it again for a web server."""
-    return unquote(name) if folder.startswith("http") else name
-
-
 @contextmanager
 def reaching(action: str, folder: str, name: str = "") -> Iterator[Any]:
-    """The store of a remote folder, with errors that name it."""
-    place = f"{folder}/{name}".rstrip("/")
+    """Yield the `tensorstore.KvStore` of a remote folder.
+
+    Its errors become "cannot {action} {folder}/{name}: ...", and a refusal becomes `Forbidden`.
+    """
+    path = f"{folder}/{name}".rstrip("/")
     try:
         yield kvstore.open_store(folder)
     except ValueError as error:
         if str(error).startswith(("PERMISSION_DENIED", "UNAUTHENTICATED")):
             raise Forbidden(
-                f"cannot {action} {place}: access denied. Check the URL and your credentials"
+                f"cannot {action} {path}: access denied. Check the URL and your credentials"
             ) from None
-        raise kvstore.translate_error(error, action, place) from None
+        raise kvstore.translate_error(error, action, path) from None

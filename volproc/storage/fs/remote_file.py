@@ -1,4 +1,9 @@
-"""A file behind a URL, to read at any offset. tensorstore brings the credentials and the retries."""
+"""Opening a file behind a URL as a seekable stream, for libraries such as tifffile and h5py.
+
+fsspec offers such streams, but only with s3fs, gcsfs or aiohttp, which volproc does not require (s3fs also
+pins botocore narrowly). They would also look for credentials and retry in their own ways. Going through
+tensorstore, a remote TIFF is reached exactly as a remote Zarr is.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +11,18 @@ import bisect
 import functools
 import io
 from typing import IO, Any
+from urllib.parse import unquote
 
 from volproc.errors import InputError
 from volproc.storage.fs import paths
 
-_PIECE = 2**18
+# Parsers make many tiny reads, so those are served from cached segments of the file.
+_SEGMENT_BYTES = 2**18
+_CACHED_SEGMENTS = 64
 
 
 def open_file(path: str) -> IO[bytes]:
-    """A local or remote file, to read."""
+    """Open a local or remote file for reading."""
     if not paths.is_remote(path):
         return open(path, "rb")
     try:
@@ -22,20 +30,19 @@ def open_file(path: str) -> IO[bytes]:
     except InputError as error:
         if "ignored by server" not in str(error):
             raise
-    return io.BytesIO(_fetch(path, 0, None))  # it answers every request with the whole file
+    # The server knows no byte ranges and answers every request with the whole file, so ask only once.
+    return io.BytesIO(_download(path, 0, None))
 
 
 class _RemoteFile(io.RawIOBase):
+    """A raw stream that reads byte ranges of a URL."""
+
     def __init__(self, url: str) -> None:
-        self.name, self._position = url, 0
-        self._piece = functools.lru_cache(64)(functools.partial(_piece, url))
-        # tensorstore does not tell sizes, so find the first piece that the file does not fill.
-        beyond = 1
-        while _fills(url, beyond - 1):
-            beyond *= 2
-        last = bisect.bisect(range(beyond - 1), False, beyond // 2, key=lambda n: not _fills(url, n))
-        start = max(last * _PIECE - 1, 0)
-        self._size = start + len(_fetch(url, start, None))
+        self.name = url
+        self._position = 0
+        self._size = _find_size(url)
+        download = functools.partial(_download_segment, url, self._size)
+        self._segment = functools.lru_cache(_CACHED_SEGMENTS)(download)
 
     def readable(self) -> bool:
         return True
@@ -44,40 +51,60 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        start, stop = self._position, min(self._position + len(buffer), self._size)
-        if stop <= start:
+        start = self._position
+        stop = min(start + len(buffer), self._size)
+        length = stop - start
+        if length <= 0:
             return 0
-        if stop - start >= _PIECE:
-            data = _fetch(self.name, start, stop)
+        if length >= _SEGMENT_BYTES:
+            data = _download(self.name, start, stop)
         else:
-            data = self._piece(start // _PIECE, self._size)[start % _PIECE :][: stop - start]
+            # This may give fewer bytes than were asked for. The BufferedReader then asks for the rest.
+            number, offset = divmod(start, _SEGMENT_BYTES)
+            data = self._segment(number)[offset : offset + length]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
 
 
-def _piece(url: str, number: int, size: int) -> bytes:
-    return _fetch(url, number * _PIECE, min((number + 1) * _PIECE, size))
+def _find_size(url: str) -> int:
+    """Return the size of a remote file. tensorstore does not tell it, so search for the file's end."""
+
+    def is_partial(segment: int) -> bool:
+        end = (segment + 1) * _SEGMENT_BYTES
+        return not _download(url, end - 1, end, may_be_past_end=True)
+
+    # Find the first segment that the file does not fill: by doubling, and then by bisection.
+    limit = 1
+    while not is_partial(limit - 1):
+        limit *= 2
+    full_segments = bisect.bisect(range(limit - 1), False, lo=limit // 2, key=is_partial)
+    # Start at a byte that is known to exist, since the file may end exactly with a full segment.
+    start = max(full_segments * _SEGMENT_BYTES - 1, 0)
+    return start + len(_download(url, start, None))
 
 
-def _fills(url: str, number: int) -> bool:
-    end = (number + 1) * _PIECE
-    return bool(_fetch(url, end - 1, end, may_end=True))
+def _download_segment(url: str, file_size: int, number: int) -> bytes:
+    start = number * _SEGMENT_BYTES
+    return _download(url, start, min(start + _SEGMENT_BYTES, file_size))
 
 
-def _fetch(url: str, start: int, stop: int | None, *, may_end: bool = False) -> bytes:
+def _download(url: str, start: int, stop: int | None, *, may_be_past_end: bool = False) -> bytes:
+    """Return a range of bytes. With `may_be_past_end`, a range beyond the file is empty and no error."""
     folder, _, name = url.rpartition("/")
+    key = unquote(name) if url.startswith("http") else name  # tensorstore escapes it again for a web server
     with paths.reaching("read", folder, name) as store:
         try:
-            found = store.read(paths.key_of(folder, name), byte_range=slice(start, stop)).result()
+            reply = store.read(key, byte_range=slice(start, stop)).result()
         except ValueError as error:
-            if may_end and str(error).startswith("OUT_OF_RANGE"):
+            if may_be_past_end and str(error).startswith("OUT_OF_RANGE"):
                 return b""
             raise
-    if found.state != "value":
+    if reply.state != "value":
         raise InputError(f"{url} does not exist")
-    return found.value
+    return reply.value

@@ -1,4 +1,4 @@
-"""The places that the names of a set of files give them."""
+"""Finding where each file of a folder belongs, from the numbers in the files' names."""
 
 from __future__ import annotations
 
@@ -10,67 +10,114 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from volproc.errors import InputError
+from volproc.storage.axes import ORDER, UNNAMED
 from volproc.storage.fs import paths
 
-STACKED = "?"  # the axis of a sequence that the names do not label
-_BLOCKS = re.compile(r"z(?P<z>\d+)[_-]?y(?P<y>\d+)[_-]?x(?P<x>\d+)", re.I)
-_LABELS = re.compile(r"(?<![a-z])(?:(?P<t>t|tp|time)|(?P<c>c|ch|channel)|(?P<z>z|slice|plane))[_=-]?$")
-_AS_LIST = "pass a list of the files to take them as they are"
+Cell = tuple[int, ...]  # the numbers in a file's name, one for each axis of the grid
+
+_BLOCK_NAME = re.compile(r"z(?P<z>\d+)[_-]?y(?P<y>\d+)[_-]?x(?P<x>\d+)", re.I)
+# The word before a number that tells its axis, such as the "ch" of "a_ch488".
+_AXIS_WORD = re.compile(r"(?<![a-z])(?:(?P<t>t|tp|time)|(?P<c>c|ch|channel)|(?P<z>z|slice|plane))[_=-]?$")
+_AXES_OF_UNNAMED_GROUPS = {1: "z", 2: "yx", 3: "zyx"}
+_USE_A_LIST = "pass a list of the files to take them as they are"
 
 
 @dataclass(frozen=True)
-class Arrangement:
-    """Files that fill a grid, in C order."""
+class FileGrid:
+    """Files that fill a grid.
+
+    Attributes
+    ----------
+    files
+        The paths, in C order.
+    counts
+        The number of files along each axis of the grid, in the order tczyx.
+    steps
+        By how much the numbers in neighbouring names differ along an axis, where that is known.
+    is_sequence
+        Whether the files are simply one after another. The only axis in `counts` is then a hint from the
+        names, or `UNNAMED`, and what the files hold decides along which axis they are stacked.
+    """
 
     files: list[str]
-    counts: dict[str, int]  # by axis, in the order tczyx
-    steps: dict[str, int]  # between the numbers in neighbouring names
+    counts: dict[str, int]
+    steps: dict[str, int]
+    is_sequence: bool = False
 
 
-def arrange(files: Sequence[str], pattern: str | None) -> Arrangement:
-    """The grid that `pattern` finds in the names, or else that their numbers suggest."""
+def in_given_order(files: Sequence[str]) -> FileGrid:
+    """Return the files as a sequence, whatever their names."""
+    return FileGrid(list(files), {UNNAMED: len(files)}, {}, is_sequence=True)
+
+
+def arrange(files: Sequence[str], pattern: str | None) -> FileGrid:
+    """Return the grid that `pattern` finds in the names of `files`, or else that their numbers suggest."""
     if pattern is not None:
-        return _by_pattern(files, _compiled(pattern))
-    stems = [name.rpartition(".")[0].casefold() for name in _names(files)]
-    parts = [re.split(r"(\d+)", stem) for stem in stems]
-    forms = Counter(tuple(each[::2]) for each in parts)
-    usual, count = forms.most_common(1)[0]
-    if count == 1 or len(set(stems)) == 1:  # nothing is numbered
-        return Arrangement(list(files), {STACKED: len(files)}, {})
-    if count < len(files):
-        named = {tuple(each[::2]) == usual: file for file, each in zip(files, parts, strict=True)}
-        glob = re.sub(r"\d+", "*", paths.name(named[True]))
+        return _arrange_by_pattern(files, _compile_pattern(pattern))
+
+    stems = [name.rpartition(".")[0].casefold() for name in _distinct_names(files)]
+    split_stems = [_split_at_numbers(stem) for stem in stems]
+    texts = [tuple(parts[::2]) for parts in split_stems]  # each name without its numbers
+    usual_text, usual_count = Counter(texts).most_common(1)[0]
+    if usual_count == 1 or len(set(stems)) == 1:  # nothing is numbered
+        return in_given_order(files)
+    if usual_count < len(files):
+        usual = [file for file, text in zip(files, texts, strict=True) if text == usual_text]
+        unusual = [file for file, text in zip(files, texts, strict=True) if text != usual_text]
+        glob = re.sub(r"\d+", "*", paths.name(usual[-1]))
         raise InputError(
-            f"{named[False]} is not named like the {count} other files; choose the slices with a glob "
-            f"such as '{glob}', or {_AS_LIST}"
+            f"{unusual[-1]} is not named like the {usual_count} other files; choose the slices with a glob "
+            f"such as '{glob}', or {_USE_A_LIST}"
         )
-    columns = {i: [int(each[i]) for each in parts] for i in range(1, len(parts[0]), 2)}
-    varying = {i: column for i, column in columns.items() if len(set(column)) > 1}
-    labelled = {m.lastgroup: varying[i] for i in varying if (m := _LABELS.search(parts[0][i - 1]))}
-    if all(map(_BLOCKS.search, stems)) and any(parts[0][i - 1].endswith(("x", "y")) for i in varying):
-        return _by_pattern(files, _BLOCKS)
-    # Beside the slice's number, a name may hold a time stamp or a stage position.
-    unique = [i for i, column in varying.items() if len(set(column)) == len(files)]
-    if unique and all(len(set(column)) == len(files) for column in labelled.values()):
-        best = min(unique, key=lambda i: max(varying[i]) - min(varying[i]))
-        label = _LABELS.search(parts[0][best - 1])
-        axis = str(label.lastgroup if label else "")
-        grid = _filled(files, {axis: varying[best]})
-        return Arrangement(grid.files, {STACKED + axis: len(files)}, grid.steps)
-    if len(labelled) == len(varying) - 1 and "z" not in labelled:
-        labelled["z"] = next(
-            c for c in varying.values() if all(c is not other for other in labelled.values())
-        )
-    if len(labelled) < max(len(varying), 2):
+
+    # A column holds one number of the name for every file. Only the columns that vary matter.
+    columns = []
+    for position, text_before in enumerate(usual_text[:-1]):
+        numbers = [int(parts[2 * position + 1]) for parts in split_stems]
+        if len(set(numbers)) > 1:
+            columns.append((text_before, numbers))
+    varies_in_plane = any(text_before.endswith(("x", "y")) for text_before, _ in columns)
+    if varies_in_plane and all(map(_BLOCK_NAME.search, stems)):
+        return _arrange_by_pattern(files, _BLOCK_NAME)
+    return _arrange_by_columns(files, [(_axis_named_by(text), numbers) for text, numbers in columns])
+
+
+def _arrange_by_columns(files: Sequence[str], columns: list[tuple[str, list[int]]]) -> FileGrid:
+    """Return the grid that the varying numbers suggest. Each column comes with its axis, or `UNNAMED`."""
+
+    def numbers_each_file(numbers: list[int]) -> bool:
+        return len(set(numbers)) == len(files)
+
+    named = {axis: numbers for axis, numbers in columns if axis != UNNAMED}
+    counters = [(axis, numbers) for axis, numbers in columns if numbers_each_file(numbers)]
+    if counters and all(map(numbers_each_file, named.values())):
+        # Beside the slice's number, a name may hold a time stamp or a stage position. Those spread wider.
+        axis, numbers = min(counters, key=lambda column: max(column[1]) - min(column[1]))
+        grid = _fill_grid(files, {axis: numbers})
+        return FileGrid(grid.files, {axis: len(files)}, grid.steps, is_sequence=True)
+
+    if len(named) == len(columns) - 1 and "z" not in named:  # the one number that is left counts slices
+        named["z"] = next(numbers for axis, numbers in columns if named.get(axis) is not numbers)
+    if len(named) < max(len(columns), 2):
         raise InputError(
             f"cannot tell the order of files such as {files[0]} and {paths.name(files[1])}; say where "
             "each belongs with pattern=, as in 'z{z}_c{c}'. Tiles that overlap are for vp.open_tiles"
         )
-    return _filled(files, {axis: labelled[axis] for axis in "tcz" if axis in labelled})
+    return _fill_grid(files, {axis: named[axis] for axis in ORDER if axis in named})
 
 
-def _names(files: Sequence[str]) -> list[str]:
-    """With their folders, if those are all that tells some of them apart."""
+def _axis_named_by(text_before_number: str) -> str:
+    match = _AXIS_WORD.search(text_before_number)
+    return str(match.lastgroup) if match else UNNAMED
+
+
+def _split_at_numbers(name: str) -> list[str]:
+    """Return the parts of a name: text at the even positions, and digits at the odd ones."""
+    return re.split(r"(\d+)", name)
+
+
+def _distinct_names(files: Sequence[str]) -> list[str]:
+    """Return the names of the files. If some are equal, all names include the folders that differ."""
     names = [paths.name(file) for file in files]
     if len(set(names)) == len(set(files)):
         return names
@@ -78,15 +125,19 @@ def _names(files: Sequence[str]) -> list[str]:
     return [file.removeprefix(shared) for file in files]
 
 
-def _compiled(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
+def _compile_pattern(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
+    """Return the user's pattern as a regular expression, in which `{z}` has become a group named z."""
     try:
         if isinstance(pattern, str):
             pattern = re.sub(r"\{([tczyx])\}", r"(?P<\1>\\d+)", pattern)
         compiled = re.compile(pattern)
     except (re.error, TypeError) as error:
         raise InputError(f"pattern {pattern!r} is not a regular expression: {error}") from None
-    names = [name.lower() for name in compiled.groupindex]
-    if not (set(names) <= set("tczyx") if names else 1 <= compiled.groups <= 3):
+    if compiled.groupindex:
+        marks_axes = {name.lower() for name in compiled.groupindex} <= set(ORDER)
+    else:
+        marks_axes = compiled.groups in _AXES_OF_UNNAMED_GROUPS
+    if not marks_axes:
         raise InputError(
             f"pattern {pattern!r} must mark the numbers of a name, as in '_Z{{z}}Y{{y}}X{{x}}': "
             "with t, c, z, y or x in braces, or with groups of those names"
@@ -94,57 +145,90 @@ def _compiled(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
     return compiled
 
 
-def _by_pattern(files: Sequence[str], pattern: re.Pattern[str]) -> Arrangement:
-    groups = {name.lower(): number for name, number in pattern.groupindex.items()}
-    groups = groups or {axis: i + 1 for i, axis in enumerate(("z", "yx", "zyx")[pattern.groups - 1])}
-    named = zip(files, _names(files), strict=True)
-    found = {file: match for file, name in named if (match := pattern.search(name))}
-    if not found:
-        raise InputError(f"pattern '{pattern.pattern}' matches none of the files, such as {files[0]}")
-    for file, match in found.items():
-        if not all(re.fullmatch(r"-?\d+", match[number] or "") for number in groups.values()):
+def _arrange_by_pattern(files: Sequence[str], pattern: re.Pattern[str]) -> FileGrid:
+    """Return the grid of the files whose names match `pattern`. The other files are left out."""
+    if pattern.groupindex:
+        group_of = {name.lower(): group for name, group in pattern.groupindex.items()}
+    else:
+        group_of = {axis: group for group, axis in enumerate(_AXES_OF_UNNAMED_GROUPS[pattern.groups], 1)}
+
+    matches = {}
+    for file, name in zip(files, _distinct_names(files), strict=True):
+        match = pattern.search(name)
+        if match is None:
+            continue
+        if not all(re.fullmatch(r"-?\d+", match[group] or "") for group in group_of.values()):
             raise InputError(f"pattern '{pattern.pattern}' finds {match.groups()} in {file}, not numbers")
-    columns = {axis: [int(m[groups[axis]]) for m in found.values()] for axis in "tczyx" if axis in groups}
-    return _filled(list(found), columns)
+        matches[file] = match
+    if not matches:
+        raise InputError(f"pattern '{pattern.pattern}' matches none of the files, such as {files[0]}")
+
+    axes = [axis for axis in ORDER if axis in group_of]
+    columns = {axis: [int(match[group_of[axis]]) for match in matches.values()] for axis in axes}
+    return _fill_grid(list(matches), columns)
 
 
-def _filled(files: Sequence[str], columns: dict[str, list[int]]) -> Arrangement:
-    spans = {}
+def _fill_grid(files: Sequence[str], columns: dict[str, list[int]]) -> FileGrid:
+    """Return the grid in which `columns` gives each file's number along each axis.
+
+    Raise if a cell of the grid has no file, or two.
+    """
+    expected_numbers: dict[str, Sequence[int]] = {}
+    steps = {}
     for axis, column in columns.items():
         numbers = sorted(set(column))
-        step = math.gcd(*(b - a for a, b in itertools.pairwise(numbers))) or 1
-        # Channels are often named after their wavelengths.
-        spans[axis] = numbers if axis == "c" else range(numbers[0], numbers[-1] + 1, step)
-    cells: dict[tuple[int, ...], str] = {}
-    for file, cell in zip(files, zip(*columns.values(), strict=True), strict=True):
-        if cells.setdefault(cell, file) != file:
+        if axis == "c":  # channels are often named after their wavelengths, so a gap means nothing
+            expected_numbers[axis] = numbers
+        else:
+            gaps = [after - before for before, after in itertools.pairwise(numbers)]
+            steps[axis] = math.gcd(*gaps) or 1
+            expected_numbers[axis] = range(numbers[0], numbers[-1] + 1, steps[axis])
+
+    file_at: dict[Cell, str] = {}
+    cells = zip(*columns.values(), strict=True)
+    for file, cell in zip(files, cells, strict=True):
+        if file_at.setdefault(cell, file) != file:
             raise InputError(
-                f"{cells[cell]} and {paths.name(file)} claim the same place; keep one, or use a glob"
+                f"{file_at[cell]} and {paths.name(file)} claim the same place; keep one, or use a glob"
             )
+
     ordered: list[str] = []
-    for cell in _cells(list(spans.values())):
-        if cell not in cells:
-            raise InputError(_missing(cells, cell, ordered))
-        ordered.append(cells[cell])
-    steps = {axis: span.step for axis, span in spans.items() if isinstance(span, range)}
-    return Arrangement(ordered, {axis: len(span) for axis, span in spans.items()}, steps)
+    for cell in _lazy_product(list(expected_numbers.values())):
+        if cell not in file_at:
+            neighbour = ordered[-1] if ordered else files[-1]
+            missing = _guess_name(cell, neighbour, file_at)
+            raise InputError(f"{missing} is missing, next to {neighbour}; restore it, or {_USE_A_LIST}")
+        ordered.append(file_at[cell])
+    counts = {axis: len(numbers) for axis, numbers in expected_numbers.items()}
+    return FileGrid(ordered, counts, steps)
 
 
-def _cells(spans: list[Sequence[int]]) -> Iterator[tuple[int, ...]]:
-    """`itertools.product`, but lazy: a range between time stamps is too long to list."""
-    return ((n, *rest) for n in spans[0] for rest in _cells(spans[1:])) if spans else iter([()])
+def _lazy_product(sequences: list[Sequence[int]]) -> Iterator[Cell]:
+    """Like `itertools.product`, which would list each range first. One between time stamps is too long."""
+    if not sequences:
+        yield ()
+        return
+    for number in sequences[0]:
+        for rest in _lazy_product(sequences[1:]):
+            yield (number, *rest)
 
 
-def _missing(cells: dict[tuple[int, ...], str], cell: tuple[int, ...], before: list[str]) -> str:
-    """Names the absent file after the model of a present one, if the names show which numbers change."""
-    model = (before or list(cells.values()))[-1]
-    parts = re.split(r"(\d+)", model)
-    named = {place: re.split(r"(\d+)", file) for place, file in cells.items()}
-    for axis, number in enumerate(cell):
-        for i in range(1, len(parts), 2):
-            if all(len(each) == len(parts) and int(each[i]) == place[axis] for place, each in named.items()):
-                parts[i] = str(number).zfill(min(len(each[i]) for each in named.values()))
+def _guess_name(missing: Cell, neighbour: str, file_at: dict[Cell, str]) -> str:
+    """Return the path that the file of an empty cell would have, by changing the numbers in `neighbour`."""
+    parts = _split_at_numbers(neighbour)
+    parts_at = {cell: _split_at_numbers(file) for cell, file in file_at.items()}
+
+    def counts_along(position: int, axis: int) -> bool:
+        return all(
+            len(other) == len(parts) and int(other[position]) == cell[axis]
+            for cell, other in parts_at.items()
+        )
+
+    for axis, number in enumerate(missing):
+        for position in range(1, len(parts), 2):
+            if counts_along(position, axis):
+                digits = min(len(other[position]) for other in parts_at.values())
+                parts[position] = str(number).zfill(digits)
                 break
-    name = "".join(parts)
-    absent = f"the file for {cell}" if name in cells.values() else name
-    return f"{absent} is missing, next to {model}; restore it, or {_AS_LIST}"
+    guess = "".join(parts)
+    return f"the file for {missing}" if guess in file_at.values() else guess

@@ -1,4 +1,4 @@
-"""Choosing the reader for a path or an object."""
+"""Deciding what kind of input a path or an object is, and opening it."""
 
 from __future__ import annotations
 
@@ -19,63 +19,74 @@ from volproc.storage.zarr_n5 import images, nodes
 def open_levels(
     source: Any, *, axes: str | None = None, pattern: str | None = None, recalibrated: bool = False
 ) -> list[Reader]:
-    """The levels of a volume, finest first. `recalibrated` says that the caller has its own voxel size."""
-    request = OpenOptions(axes, pattern, recalibrated)
-    if (place := _place(source)) is None:
-        _require_no_pattern(request, f"a {type(source).__name__}")
-        levels = [objects.open_object(source, request)]
+    """Return a reader for each level of `source`, finest first. The keywords are those of `OpenOptions`."""
+    options = OpenOptions(axes, pattern, recalibrated)
+    path = _path_of(source)
+    if path is None:
+        _check_no_pattern(options, f"a {type(source).__name__}")
+        levels = [objects.open_object(source, options)]
     else:
-        levels = _open(place, request)
-        for position, level in enumerate(levels):
-            level.reopen = partial(_reopened, place, request, position)
-    for warning in dict.fromkeys(request.warnings):
+        levels = _open_path(path, options)
+        for position, reader in enumerate(levels):
+            reader.reopen = partial(_reopen, path, options, position)
+    for warning in dict.fromkeys(options.warnings):  # each level may have added the same one
         logging.getLogger("volproc").warning(warning)
     return levels
 
 
-def _place(source: Any) -> str | list[str] | None:
+def _path_of(source: Any) -> str | list[str] | None:
+    """Return the absolute path or paths that `source` can be opened by, or None if it has none."""
     if isinstance(source, str | os.PathLike):
         return paths.absolute(source)
-    if isinstance(source, list | tuple) and source and all(isinstance(s, str | os.PathLike) for s in source):
-        return list(map(paths.absolute, source))
+    is_list = isinstance(source, list | tuple) and len(source) > 0
+    if is_list and all(isinstance(item, str | os.PathLike) for item in source):
+        return [paths.absolute(item) for item in source]
     return objects.stored_path(source)
 
 
-def _reopened(place: str | list[str], request: OpenOptions, position: int) -> Reader:
-    levels = _open(place, replace(request, again=True, warnings=[]))
+def _reopen(path: str | list[str], options: OpenOptions, position: int) -> Reader:
+    """Open a path again, and return its level at `position`."""
+    levels = _open_path(path, replace(options, reopening=True, warnings=[]))
     if position >= len(levels):
-        raise InputError(f"{place} changed since it was opened: it no longer has a level {position}")
+        raise InputError(f"{path} changed since it was opened: it no longer has a level {position}")
     return levels[position]
 
 
-def _open(path: str | list[str], request: OpenOptions) -> list[Reader]:
+def _open_path(path: str | list[str], options: OpenOptions) -> list[Reader]:
     if isinstance(path, list):
-        return folders.open_list(path, request)
-    if paths.name(path) in nodes.MARKERS:  # what a file dialog lets people pick
+        return folders.open_list(path, options)
+    if paths.name(path) in nodes.MARKERS:  # a file dialog lets people pick a store's zarr.json, not the store
         path = path.rpartition("/")[0]
     if _is_glob(path):
-        return folders.open_glob(path, request)
-    if (found := formats.split(path)) is not None:
-        _require_no_pattern(request, f"the file {found[0]}")
-        return formats.open_file(*found, request)
+        return folders.open_glob(path, options)
+
+    if (file_and_image := formats.split(path)) is not None:
+        file, image_name = file_and_image
+        _check_no_pattern(options, f"the file {file}")
+        return formats.open_file(file, image_name, options)
+
     if (node := images.find_node(path)) is not None:
-        _require_no_pattern(request, f"the store {path}")
-        return images.open_node(node, request)
+        _check_no_pattern(options, f"the store {path}")
+        return images.open_node(node, options)
+
     if paths.is_remote(path):
-        paths.read(path, "zarr.json")  # raises if the server refuses us
+        paths.read(path, "zarr.json")  # if access is denied, this raises an error that says so
     if os.path.isdir(path) or paths.entries(path):
-        return folders.open_folder(path, request)
-    raise InputError(f"{path} does not exist" + ", or is no Zarr or N5 store" * paths.is_remote(path))
+        return folders.open_folder(path, options)
+    if paths.is_remote(path):
+        raise InputError(f"{path} does not exist, or is no Zarr or N5 store")
+    raise InputError(f"{path} does not exist")
 
 
 def _is_glob(path: str) -> bool:
-    """Names may hold these marks too, so what exists under that name comes first."""
+    """Return whether `path` has wildcards. In the name of something that exists, `*?[` are no wildcards."""
     if paths.is_remote(path):
         return not path.startswith("http") and "*" in paths.name(path)
-    literal = next((each for each in (path, *paths.ancestors(path)) if os.path.exists(each)), "")
-    return not os.path.isfile(literal) and any(mark in path.removeprefix(literal) for mark in "*?[")
+    existing_part = next(filter(os.path.exists, (path, *paths.ancestors(path))), "")
+    rest = path.removeprefix(existing_part)
+    return not os.path.isfile(existing_part) and any(wildcard in rest for wildcard in "*?[")
 
 
-def _require_no_pattern(request: OpenOptions, what: str) -> None:
-    if request.pattern is not None:
-        raise InputError(f"pattern= applies to a folder of files, not to {what}")
+def _check_no_pattern(options: OpenOptions, source_name: str) -> None:
+    if options.pattern is not None:
+        raise InputError(f"pattern= applies to a folder of files, not to {source_name}")

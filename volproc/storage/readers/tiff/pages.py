@@ -1,10 +1,9 @@
-"""Windows of the pages of one TIFF file. Only the strips or tiles that a window touches are decoded."""
+"""Reading windows from the pages of one TIFF file. Only the strips or tiles that they touch are decoded."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import logging
 import os
 import threading
 import weakref
@@ -21,31 +20,27 @@ from volproc.errors import InputError, VolprocError
 from volproc.storage.fs import paths
 from volproc.storage.fs.kvstore import translate_error
 from volproc.storage.fs.remote_file import open_file
+from volproc.storage.readers.chunk_grid import touched_chunks
+from volproc.storage.readers.tiff.damage import collecting_damage
 
-Opener = Callable[[str], "Tiff"]
-_OPEN_FILES = 64
-_LARGEST_SEGMENT = 2**33
-_ONE_READ = 2**24  # bytes
-_LOSSES = ("corrupted", "invalid page", "invalid offset", "circular", "incorrect Strip", "shaped series")
-_parsing = threading.local()
+TiffCache = Callable[[str], "Tiff"]  # returns the open file for a path
 
-
-def _intercept(record: logging.LogRecord) -> bool:
-    messages = getattr(_parsing, "messages", None)
-    if messages is not None:
-        messages.append(record.getMessage())
-    return messages is None
-
-
-logging.getLogger("tifffile").addFilter(_intercept)
+_MOST_OPEN_FILES = 64
+_LARGEST_SEGMENT_BYTES = 2**33
+_LARGEST_READ_BYTES = 2**24
+_LARGEST_GAP_BYTES = 2**14  # between the wanted parts of two rows that are read in one call
 
 
 class Tiff:
-    """An open file. It closes when the last reader lets go of it."""
+    """An open TIFF file, which threads may share. It closes when nothing refers to it any more.
+
+    `parsed` is tifffile's `TiffFile`. It parses lazily, so use it within `with tiff.parsing()`.
+    """
 
     def __init__(self, path: str) -> None:
-        self.path, self._lock = path, threading.RLock()
-        self._losses: list[str] = []  # kept, since tifffile logs each only once
+        self.path = path
+        self._lock = threading.RLock()
+        self._damage: list[str] = []  # kept for later calls, since tifffile logs each finding only once
         with self.parsing():
             self._file = open_file(path)
             weakref.finalize(self, self._file.close)
@@ -57,142 +52,168 @@ class Tiff:
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
-        """Where tifffile meets damage it logs a line and goes on with fewer pages. This raises instead."""
-        with self._lock:
-            messages: list[str] = []
-            _parsing.messages = messages
+        """Lock the file for tifffile, and raise an InputError if tifffile fails or has ever met damage."""
+        with self._lock, collecting_damage(self._damage):
             try:
                 yield
             except VolprocError:
                 raise
             except OSError as error:
                 raise InputError(f"cannot read {self.path}: {error.strerror or error}") from None
-            except Exception as error:  # tifffile stumbles in many ways
+            except Exception as error:  # a damaged file makes tifffile raise errors of many kinds
                 raise InputError(
                     f"{self.path} is truncated, damaged or no TIFF: {str(error)[:200]}"
                 ) from None
-            finally:
-                _parsing.messages = None
-                self._losses += [message for message in messages if any(loss in message for loss in _LOSSES)]
-        if self._losses:
-            raise InputError(f"{self.path} is truncated or damaged: {self._losses[0].rpartition('> ')[2]}")
+        if self._damage:
+            raise InputError(f"{self.path} is truncated or damaged: {self._damage[0]}")
 
-    def require_stored(self, page: Any) -> None:
-        """Raise unless all of a page's data lies within the file."""
-        key, ends = page.keyframe, list(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False)))
-        if key.dtype is None:
-            raise InputError(f"{self.path} has {key.bitspersample}-bit samples that volproc cannot read")
-        self._require_begun(page)
-        self.require_size(max(*ends, page.dataoffsets[0] + key.nbytes * key.is_final))
-        if not key.is_final and np.prod(key.chunks, dtype=float) * key.dtype.itemsize > _LARGEST_SEGMENT:
-            raise InputError(f"{self.path} claims pieces of {key.chunks}, too large to decode in memory")
+    def check_readable(self, page: Any) -> None:
+        """Raise unless a page has a known type, lies wholly within the file, and can be decoded in memory."""
+        keyframe = page.keyframe
+        if keyframe.dtype is None:
+            raise InputError(f"{self.path} has {keyframe.bitspersample}-bit samples that volproc cannot read")
+        self._check_has_data(page)
+        ends = [offset + size for offset, size in zip(page.dataoffsets, page.databytecounts, strict=False)]
+        if keyframe.is_final:
+            self.check_size(max(*ends, page.dataoffsets[0] + keyframe.nbytes))
+            return
+        self.check_size(max(*ends, page.dataoffsets[0]))
+        if np.prod(keyframe.chunks, dtype=float) * keyframe.dtype.itemsize > _LARGEST_SEGMENT_BYTES:
+            raise InputError(
+                f"{self.path} claims strips or tiles of {keyframe.chunks}, too large to decode in memory"
+            )
 
-    def require_size(self, end: int) -> None:
-        if end > self.size:
-            raise InputError(f"{self.path} is truncated: it has {self.size:,} bytes of at least {end:,}")
+    def check_size(self, needed: int) -> None:
+        """Raise if the file has fewer than `needed` bytes."""
+        if needed > self.size:
+            raise InputError(f"{self.path} is truncated: it has {self.size:,} bytes of at least {needed:,}")
 
     def window(self, page: Any, index: Box, out: NDArray[Any], offset: int | None = None) -> None:
-        """Fill `out` from a page, whose axes are planar samples, depth, y, x and interleaved samples.
+        """Read the box `index` of a page into `out`. Both have the five axes of `page.shaped`.
 
-        `offset` says that the data lies there, raw, and is laid out like that of `page`.
+        If `offset` is given, the data is raw and starts at that byte, and `page` only supplies its shape.
         """
         try:
-            if offset is None:
-                self._require_begun(page)
-                offset = page.dataoffsets[0] if _is_raw(page) else None
-            if offset is None:
-                self._decoded(page, index, out)
+            if offset is not None:
+                self._read_raw(page.keyframe, offset, index, out)
+                return
+            self._check_has_data(page)
+            if _is_raw(page):
+                self._read_raw(page.keyframe, page.dataoffsets[0], index, out)
             else:
-                self._raw(page.keyframe, offset, index, out)
+                self._read_segments(page, index, out)
         except (VolprocError, MemoryError):
             raise
         except Exception as error:  # each codec has errors of its own
             raise translate_error(error, "read", self.path) from error
 
-    def _require_begun(self, page: Any) -> None:
+    def _check_has_data(self, page: Any) -> None:
         if not any(page.databytecounts) or not any(page.dataoffsets):
             raise InputError(f"{self.path} is unfinished or damaged: page {page.index} has no data")
 
-    def _raw(self, key: Any, offset: int, index: Box, out: NDArray[Any]) -> None:
-        _, depth, height, width, samples = key.shaped
-        dtype = key.dtype.newbyteorder(self.parsed.byteorder)
-        ys, xs = index[2:4]
-        pixel = samples * dtype.itemsize
+    def _read_raw(self, keyframe: Any, offset: int, index: Box, out: NDArray[Any]) -> None:
+        """Fill `out` from uncompressed data that starts at `offset`."""
+        _, depth, height, width, samples = keyframe.shaped
+        planar_slice, z_slice, y_slice, x_slice, sample_slice = index
+        dtype = keyframe.dtype.newbyteorder(self.parsed.byteorder)
+        pixel_bytes = samples * dtype.itemsize
+        row_bytes = width * pixel_bytes
+        strides = (row_bytes, pixel_bytes, dtype.itemsize)
+        columns = x_slice.stop - x_slice.start
+
         # Rows are read together, gaps and all, unless the gaps cost more than a call for each row.
-        together = (width - xs.stop + xs.start) * pixel <= 2**14
-        rows = max(_ONE_READ // (width * pixel), 1) if together else 1
-        for (i, s), (j, d) in itertools.product(*(enumerate(range(p.start, p.stop)) for p in index[:2])):
-            for y in range(ys.start, ys.stop, rows):
-                shape = (min(rows, ys.stop - y), xs.stop - xs.start, samples)
-                first = ((s * depth + d) * height + y) * width + xs.start
-                data = self._bytes(offset + first * pixel, ((shape[0] - 1) * width + shape[1]) * pixel)
-                box: NDArray[Any] = np.ndarray(shape, dtype, data, 0, (width * pixel, pixel, dtype.itemsize))
-                out[i, j, y - ys.start : y - ys.start + shape[0]] = box[..., index[4]]
+        gap_bytes = (width - columns) * pixel_bytes
+        rows_at_once = max(_LARGEST_READ_BYTES // row_bytes, 1) if gap_bytes <= _LARGEST_GAP_BYTES else 1
 
-    def _decoded(self, page: Any, index: Box, out: NDArray[Any]) -> None:
-        key = page.keyframe
-        piece = (1, *segment_shape(key))
-        counts = [-(-n // size) for n, size in zip(key.shaped, piece, strict=False)]
-        spans = [range(p.start // size, -(-p.stop // size)) for p, size in zip(index, piece, strict=False)]
+        planar_samples = range(planar_slice.start, planar_slice.stop)
+        for planar, z in itertools.product(planar_samples, range(z_slice.start, z_slice.stop)):
+            plane_start = offset + (planar * depth + z) * height * row_bytes
+            out_plane = out[planar - planar_slice.start, z - z_slice.start]
+            for y in range(y_slice.start, y_slice.stop, rows_at_once):
+                rows = min(rows_at_once, y_slice.stop - y)
+                start = plane_start + y * row_bytes + x_slice.start * pixel_bytes
+                data = self._read_bytes(start, (rows - 1) * row_bytes + columns * pixel_bytes)
+                pixels: NDArray[Any] = np.ndarray((rows, columns, samples), dtype, data, strides=strides)
+                out_row = y - y_slice.start
+                out_plane[out_row : out_row + rows] = pixels[..., sample_slice]
+
+    def _read_segments(self, page: Any, index: Box, out: NDArray[Any]) -> None:
+        """Fill `out` by decoding each strip or tile that `index` touches."""
+        keyframe = page.keyframe
+        # A segment holds one planar sample, and all interleaved ones, so the last axis is never divided.
+        shape = (1, *segment_shape(keyframe))
+        _, layers, rows, columns = (
+            -(-length // size) for length, size in zip(keyframe.shaped[:4], shape, strict=True)
+        )
         with self._lock:  # tifffile builds the decoder on first use
-            decode = key.decode
-        for cell in itertools.product(*spans):
-            number = ((cell[0] * counts[1] + cell[1]) * counts[2] + cell[2]) * counts[3] + cell[3]
-            inside, target = [], []
-            for at, size, part in zip(cell, piece, index, strict=False):
-                begin, end = max(at * size, part.start), min((at + 1) * size, part.stop)
-                inside.append(slice(begin - at * size, end - at * size))
-                target.append(slice(begin - part.start, end - part.start))
-            box, length = out[tuple(target)], page.databytecounts[number]
-            if length == 0 and key.is_tiled:  # sparse files leave out empty tiles
-                box[...] = key.nodata
+            decode = keyframe.decode
+        for (planar, layer, row, column), in_segment, in_out in touched_chunks(index[:4], shape):
+            number = ((planar * layers + layer) * rows + row) * columns + column
+            target = out[in_out]
+            length = page.databytecounts[number]
+            if length == 0 and keyframe.is_tiled:  # sparse files leave out empty tiles
+                target[...] = keyframe.nodata
                 continue
-            data = self._bytes(page.dataoffsets[number], length)
-            segment = decode(data, number, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0]
-            found = segment[np.newaxis][(*inside, index[4])]
-            if found.shape != box.shape:
-                raise InputError(f"{self.path} is damaged: piece {number} of page {page.index} is too small")
-            box[...] = found
+            data = self._read_bytes(page.dataoffsets[number], length)
+            segment = decode(data, number, jpegtables=page.jpegtables, jpegheader=keyframe.jpegheader)[0]
+            pixels = segment[np.newaxis][(*in_segment, index[4])]
+            if pixels.shape != target.shape:
+                raise InputError(
+                    f"{self.path} is damaged: strip or tile {number} of page {page.index} is too small"
+                )
+            target[...] = pixels
 
-    def _bytes(self, offset: int, length: int) -> bytes:
+    def _read_bytes(self, offset: int, length: int) -> bytes:
         with self._lock:
             self._file.seek(offset)
             data = self._file.read(length)
-        if len(data) < length or not length:
+        if length == 0 or len(data) < length:
             raise InputError(f"{self.path} is truncated or damaged: there is no data at byte {offset:,}")
         return data
 
 
-def opener() -> Opener:
-    """Opens files and reuses them. Readers share local ones, or a mosaic would run out of descriptors."""
-    remote = functools.lru_cache(_OPEN_FILES)(Tiff)
+def new_tiff_cache() -> TiffCache:
+    """Return a function that opens TIFF files, and keeps the most recent ones open.
 
-    def opened(path: str) -> Tiff:
+    All caches share their local files, or a mosaic with a reader for each tile would run out of descriptors.
+    """
+    open_remote = functools.lru_cache(_MOST_OPEN_FILES)(Tiff)
+
+    def open_cached(path: str) -> Tiff:
         if paths.is_remote(path):
-            return remote(path)
-        now = os.stat(path)
-        return _local(path, now.st_ino, now.st_size, now.st_ctime_ns, os.getpid())
+            return open_remote(path)
+        status = os.stat(path)
+        return _open_local(path, (status.st_ino, status.st_size, status.st_ctime_ns, os.getpid()))
 
-    return opened
+    return open_cached
 
 
-@functools.lru_cache(_OPEN_FILES)
-def _local(path: str, *state: int) -> Tiff:
-    """`state` keeps a changed file, or one whose position a forked process shares, from being reused."""
+@functools.lru_cache(_MOST_OPEN_FILES)
+def _open_local(path: str, version: tuple[int, ...]) -> Tiff:
+    """Open a local file. `version` is only a key for the cache.
+
+    It keeps a file from being reused after it has changed, or in a forked process, which shares its position.
+    """
     return Tiff(path)
 
 
 def _is_raw(page: Any) -> bool:
-    """tifffile answers for the first of several pages, but each may have its strips apart."""
-    key, offsets, lengths = page.keyframe, page.dataoffsets, page.databytecounts
-    if page is key or not key.is_final:
-        return key.is_final
-    gaps = (b - a - length for a, b, length in zip(offsets, offsets[1:], lengths, strict=False))
-    return sum(lengths) >= key.nbytes and not any(gaps)
+    """Return whether a page's data is one run of uncompressed bytes."""
+    keyframe = page.keyframe
+    if page is keyframe or not keyframe.is_final:
+        return keyframe.is_final
+    # tifffile has looked only at the keyframe, but this page may have its strips apart.
+    offsets = page.dataoffsets
+    sizes = page.databytecounts
+    strips_abut = all(
+        offset + size == next_offset
+        for offset, size, next_offset in zip(offsets, sizes, offsets[1:], strict=False)
+    )
+    return strips_abut and sum(sizes) >= keyframe.nbytes
 
 
-def segment_shape(key: Any) -> tuple[int, int, int]:
-    """The depth, height and width of a page's strips or tiles."""
-    if key.is_tiled:
-        return key.tiledepth, key.tilelength, key.tilewidth
-    return 1, key.rowsperstrip or key.imagelength, key.imagewidth
+def segment_shape(keyframe: Any) -> tuple[int, int, int]:
+    """Return the depth, height and width of a page's strips or tiles."""
+    if keyframe.is_tiled:
+        return keyframe.tiledepth, keyframe.tilelength, keyframe.tilewidth
+    return 1, keyframe.rowsperstrip or keyframe.imagelength, keyframe.imagewidth

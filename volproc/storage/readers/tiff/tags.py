@@ -1,69 +1,98 @@
-"""The calibration and the channels that ImageJ and plain TIFF tags state."""
+"""Reading the calibration and the channels from ImageJ's metadata and from plain TIFF tags."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from volproc.storage.axes import UNNAMED
 from volproc.storage.file_metadata import FileMetadata
 
-_MICROMETERS = {2: 25400, 3: 10000, 4: 1000, 5: 1}  # by ResolutionUnit
-_PRINTED = 20  # micrometers; larger pixels are a printer's or a screen's, such as the default 72 dpi
+# By the value of the tag ResolutionUnit: an inch, a centimeter, a millimeter and a micrometer.
+_MICROMETERS_PER_UNIT = {2: 25400, 3: 10000, 4: 1000, 5: 1}
+# In micrometers. Larger pixels are a printer's or a screen's, such as those of the default 72 dpi.
+_LARGEST_MICROSCOPE_PIXEL = 20
 
 
-def stated_by(parsed: Any, key: Any, axes: str) -> FileMetadata:
-    """What the open file `parsed` states about an image with `axes`, of which `key` is a page."""
-    scale = _MICROMETERS.get(int(key.resolutionunit), 0)
-    size = _pixel(key, scale)
-    measured = all(0 < each < _PRINTED for each in size.values()) and size["x"] != scale
-    imagej = parsed.imagej_metadata
-    if imagej is None and not measured:
-        return FileMetadata(axes)
+def read_metadata(tiff_file: Any, keyframe: Any, axes: str) -> FileMetadata:
+    """Return what tifffile's `tiff_file` states about the image that has `axes` and the page `keyframe`."""
+    measured = _measured_pixel_size(keyframe)
+    imagej = tiff_file.imagej_metadata
     if imagej is None:
-        units = ["um" if axis in size else None for axis in axes]
-        return FileMetadata(axes, [size.get(axis, 1.0) for axis in axes], None, units)
+        if measured is None:
+            return FileMetadata(axes)
+        scale = [measured.get(axis, 1.0) for axis in axes]
+        units = ["um" if axis in measured else None for axis in axes]
+        return FileMetadata(axes, scale=scale, units=units)
+
     if "unit" in imagej:
-        return _imagej(imagej, _pixel(key), axes)
+        return _from_imagej(imagej, _pixel_size(keyframe), axes)
     # Bio-Formats writes ImageJ's description without a unit, and a resolution of 0 if it knows none.
-    if measured and "spacing" not in imagej:
-        return _imagej(imagej | {"xunit": "um", "yunit": "um"}, size, axes)
-    return _imagej(imagej, {axis: each or 1.0 for axis, each in _pixel(key).items()}, axes)
+    if measured is not None and "spacing" not in imagej:
+        return _from_imagej(imagej | {"xunit": "um", "yunit": "um"}, measured, axes)
+    pixel_size = {axis: size or 1.0 for axis, size in _pixel_size(keyframe).items()}
+    return _from_imagej(imagej, pixel_size, axes)
 
 
-def _pixel(key: Any, scale: int = 1) -> dict[str, float]:
-    """Its height and width, times `scale`. They are 0 if the resolution is."""
-    tags = {axis: key.tags.valueof(f"{axis.upper()}Resolution", (1, 1)) for axis in "yx"}
-    return {axis: length * scale / pixels if pixels else 0.0 for axis, (pixels, length) in tags.items()}
+def _measured_pixel_size(keyframe: Any) -> dict[str, float] | None:
+    """Return the pixel size in micrometers if the tags look like a microscope's, and otherwise None."""
+    micrometers = _MICROMETERS_PER_UNIT.get(int(keyframe.resolutionunit), 0)
+    pixel_size = _pixel_size(keyframe, micrometers)
+    is_default = pixel_size["x"] == micrometers  # one pixel for each unit
+    is_plausible = all(0 < size < _LARGEST_MICROSCOPE_PIXEL for size in pixel_size.values())
+    return pixel_size if is_plausible and not is_default else None
 
 
-def _imagej(info: dict[str, Any], size: dict[str, float], axes: str) -> FileMetadata:
+def _pixel_size(keyframe: Any, factor: int = 1) -> dict[str, float]:
+    """Return the size of a pixel along y and x, times `factor`. A resolution of 0 gives a size of 0."""
+    pixel_size = {}
+    for axis in "yx":
+        pixels, length = keyframe.tags.valueof(f"{axis.upper()}Resolution", (1, 1))
+        pixel_size[axis] = length * factor / pixels if pixels else 0.0
+    return pixel_size
+
+
+def _from_imagej(imagej: dict[str, Any], pixel_size: dict[str, float], axes: str) -> FileMetadata:
+    scale = dict(pixel_size)
     # ImageJ leaves out a spacing of 1, and may store a negative one for a stack taken downwards.
-    size = size | {"z": abs(float(info.get("spacing", 1))), "t": float(info.get("finterval", 0))}
-    units = {axis: info.get(f"{axis}unit", info.get("unit")) for axis in "zyx"} | {
-        "t": info.get("tunit", "s")
-    }
-    shift = {axis: 0.0 - float(info.get(f"{axis}origin", 0)) * size[axis] for axis in "zyx"}
+    scale["z"] = abs(float(imagej.get("spacing", 1)))
+    scale["t"] = float(imagej.get("finterval", 0))
+    units = {axis: imagej.get(f"{axis}unit", imagej.get("unit")) for axis in "zyx"}
+    units["t"] = imagej.get("tunit", "s")
+    # The origin is the voxel at position 0. Subtracting from 0.0 avoids the -0.0 that a minus sign gives.
+    translation = {axis: 0.0 - float(imagej.get(f"{axis}origin", 0)) * scale[axis] for axis in "zyx"}
+
     # A stack of unnamed images is taken as z, and ImageJ calibrates it so.
-    named = axes.replace("?", "z") if axes.count("?") == 1 and "z" not in axes else axes
+    calibrated_axes = axes
+    if axes.count(UNNAMED) == 1 and "z" not in axes:
+        calibrated_axes = axes.replace(UNNAMED, "z")
     return FileMetadata(
-        axes,
-        [size.get(axis, 1.0) for axis in named],
-        [shift.get(axis, 0.0) for axis in named],
-        [units.get(axis) for axis in named],
-        channels=_channels(info),
+        axes=axes,
+        scale=[scale.get(axis, 1.0) for axis in calibrated_axes],
+        translation=[translation.get(axis, 0.0) for axis in calibrated_axes],
+        units=[units.get(axis) for axis in calibrated_axes],
+        channels=_imagej_channels(imagej),
     )
 
 
-def _channels(info: dict[str, Any]) -> list[dict[str, Any]] | None:
-    count = int(info.get("channels", 1))
+def _imagej_channels(imagej: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """Return the display range, colour and name of each channel, or None if ImageJ states none of them."""
+    count = int(imagej.get("channels", 1))
     channels: list[dict[str, Any]] = [{} for _ in range(count)]
-    ranges = info.get("Ranges") or [info[key] for key in ("min", "max") if key in info]
+
+    # The start and the end of each channel's range take turns in one list.
+    ranges = imagej.get("Ranges") or [imagej[key] for key in ("min", "max") if key in imagej]
     for channel, start, end in zip(channels, ranges[::2], ranges[1::2], strict=False):
         channel["window"] = {"start": float(start), "end": float(end)}
-    tables = info.get("LUTs", [])
-    for channel, table in zip(channels, tables if isinstance(tables, list) else [tables], strict=False):
-        channel["color"] = bytes(table[:, -1]).hex().upper()
-    # Planes have labels of their own. They name the channels only if they repeat with them.
-    labels = info.get("Labels", [])
+
+    lookup_tables = imagej.get("LUTs", [])
+    if not isinstance(lookup_tables, list):
+        lookup_tables = [lookup_tables]
+    for channel, lookup_table in zip(channels, lookup_tables, strict=False):
+        brightest_rgb = lookup_table[:, -1]
+        channel["color"] = bytes(brightest_rgb).hex().upper()
+
+    # Each plane has a label. The labels name the channels only if they differ by channel, and then repeat.
+    labels = imagej.get("Labels", [])
     if count > 1 and len(set(labels[:count])) == count and labels[count:] == labels[:-count]:
         for channel, label in zip(channels, labels, strict=False):
             channel["label"] = label
