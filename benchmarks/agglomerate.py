@@ -18,7 +18,6 @@ from benchmarks.harness import measure, show
 from tests.services import Mongod
 from volproc.algorithms.segmentation.fragments import compact
 from volproc.graph.block import Block
-from volproc.graph.stage import Binding
 from volproc.ledger import DONE, Database, Row
 from volproc.ledger.records import encode
 
@@ -50,7 +49,7 @@ def _stages(scratch, db):
     ledger = Database(db).open("benchmark", scratch)
     for name, stage in stages.items():
         (scratch / name).mkdir(exist_ok=True)
-        stage.bind(Binding(name, scratch / name, ledger))
+        stage.bind(name, scratch / name, ledger)
     return stages
 
 
@@ -70,10 +69,10 @@ def _fill(predict, blocks):
         overlaps = {"overlap": np.where(joins, 280, 3), "union": np.full(FRAGMENTS, 300)}
         return pairs | overlaps | {"touch": ids > 0, "match": joins}
 
-    predict.binding.ledger.set_marker("benchmark")
+    predict.ledger.set_marker("benchmark")
     for name, table in {"predict": fragments, "faces": adjacencies}.items():
         records = ({key: compact(column) for key, column in table(block).items()} for block in range(blocks))
-        predict.binding.ledger.put(name, ((Row(i, DONE), encode(each)) for i, each in enumerate(records)))
+        predict.ledger.put(name, ((Row(i, DONE), encode(each)) for i, each in enumerate(records)))
     predict.fragments().write(blocks // 2, {"values": ids[:256], "repeats": np.full(256, BLOCK**3 // 256)})
 
 

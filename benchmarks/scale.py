@@ -10,7 +10,7 @@ import zarr
 
 from benchmarks.harness import measure, show
 from tests.services import Mongod
-from volproc.engine.inspection import entries
+from volproc.engine.status import stage_summaries
 from volproc.engine.workfolder.locate import locate
 from volproc.ledger import DONE, Database, Row
 
@@ -57,8 +57,8 @@ def _resumed(source, out, db):
     measure(command)
     note.unlink()
     (place,) = locate(out)
-    with Database(db).open(place.record.id, place.folder.path) as ledger:
-        key = entries(place)[0].key
+    with Database(db).open(place.manifest.id, place.folder.path) as ledger:
+        key = stage_summaries(place)[0].key
         ledger.put(key, ((Row(block, DONE, attempts=1), None) for block in range(990_000)))
     start = time.time()
     measure(command)

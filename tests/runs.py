@@ -154,7 +154,7 @@ def succeeds(process):
 
 def done(out, db=None):
     """The finished blocks of an output's first stage."""
-    from volproc.engine.inspection import status
+    from volproc.engine.status import status
 
     with contextlib.suppress(vp.InputError, IndexError):
         return status(out, db).stages[0].done

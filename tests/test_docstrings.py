@@ -33,7 +33,7 @@ def documented_parameters(thing):
     return {name.strip(" *") for heading in headings for name in heading.split(",")}
 
 
-@pytest.mark.parametrize("thing", public_objects())
+@pytest.mark.parametrize("thing", list(public_objects()))
 def test_a_docstring_explains_each_parameter_and_the_result(thing):
     is_error = inspect.isclass(thing) and issubclass(thing, Exception)
     if not is_error and thing not in MADE_BY_VOLPROC:
@@ -43,7 +43,7 @@ def test_a_docstring_explains_each_parameter_and_the_result(thing):
     assert ">>>" in sections(thing).get("Examples", "")
 
 
-@pytest.mark.parametrize("thing", public_objects())
+@pytest.mark.parametrize("thing", list(public_objects()))
 def test_the_examples_of_a_docstring_run(thing, tmp_path, monkeypatch):
     """Each example starts in an empty folder, with nothing imported. Those of a class's members run too."""
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)

@@ -55,7 +55,7 @@ def store(home):
 
     def noting(attempt):
         commit(attempt)
-        name = attempt.station.stage.name
+        name = attempt.context.stage.name
         left.update({stop: count + 1 for stop, count in left.items()})
         if name in STOPS and name not in left:
             left[name] = 0

@@ -6,7 +6,6 @@ from .errors import InputError as InputError
 from .errors import RunFailed as RunFailed
 from .errors import StaleOutput as StaleOutput
 from .errors import VolprocError as VolprocError
-from .graph.stage import Stage as Stage
 from .graph.volume import Volume as Volume
 from .graph.volume import open as open
 from .launch.command import Command as Command
@@ -15,6 +14,7 @@ from .launch.local import Local as Local
 from .launch.lsf import LSF as LSF
 from .launch.slurm import Slurm as Slurm
 from .ops.convert import convert as convert
+from .ops.custom import Stage as Stage
 from .ops.map_blocks import map_blocks as map_blocks
 from .ops.measure.operation import measure as measure
 from .ops.measure.table import Table as Table

@@ -36,7 +36,7 @@ def test_info_describes_a_file_and_its_converted_copy(tmp_path):
 def test_info_says_that_an_output_is_unfinished(tmp_path):
     with pytest.raises(vp.RunFailed):
         vp.run(vp.map_blocks(noise(8, 9), tmp_path / "failed", fn=lambda a: a[9]), workers=0, progress=False)
-    ImageOutput(tmp_path / "waiting").write_manifest(Manifest("fuse").to_json())
+    ImageOutput(tmp_path / "waiting").write_manifest(Manifest("fuse"))
     for name in ("failed", "waiting"):
         assert facts(tmp_path / name)["complete"] is False
         assert "unfinished" in volproc("info", tmp_path / name).stdout

@@ -111,7 +111,7 @@ def test_running_out_of_memory_suggests_a_smaller_block(tmp_path, fault, workers
 
 @slow
 def test_workers_killed_in_every_stage_are_replaced(tmp_path, db):
-    from volproc.engine.inspection import status
+    from volproc.engine.status import status
 
     chance, struck = random.Random(0), set()
     with running(tmp_path, 8, db=db) as run:
@@ -182,7 +182,8 @@ def test_a_late_write_of_an_old_run_cannot_reach_the_new_one(tmp_path, db):
 
 
 def test_the_fence_refuses_the_writes_of_an_earlier_run(tmp_path):
-    from volproc.engine.workfolder.folder import Superseded, WorkFolder
+    from volproc.engine.errors import Superseded
+    from volproc.engine.workfolder.folder import WorkFolder
 
     folder = WorkFolder(tmp_path)
     folder.fence("old")

@@ -111,7 +111,7 @@ def test_keep_accepts_the_old_blocks_and_records_it(tmp_path):
     expected = IMAGE.copy()
     expected[16:, :16, 16:] = 0
     assert np.array_equal(changed.read(), expected)
-    assert changed.operation.destination.read_manifest().kept
+    assert changed.operation.read_manifest(None).kept
 
 
 def test_a_function_that_never_worked_can_be_mended_without_ceremony(tmp_path):
@@ -188,7 +188,7 @@ def test_clean_leaves_the_output_and_refuses_an_unfinished_one(tmp_path, db):
     with pytest.raises(vp.InputError, match="unfinished"):
         clean(cells.path)
     vp.run(cells, db=db, **QUIET)
-    record = cells.operation.record
+    record = cells.operation.manifest
     clean(cells.path)
     left = {path.name for path in (tmp_path / "cells.zarr.volproc").iterdir()}
     assert left == {"lock", "plan.json", "plan.pickle", "summary.json"}

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from volproc.algorithms.boxes import box_of
-from volproc.engine.daisy_adapter import _pipeline
+from volproc.engine.daisy_adapter import block_index, build_pipeline, describe_task
 from volproc.graph.grid import Grid
 
 
@@ -30,19 +30,14 @@ def test_blocks_cover_each_voxel_once_and_know_whom_they_read(case):
 
 @given(grids(), st.randoms())
 def test_daisy_hands_out_the_blocks_that_are_not_skipped(case, chance):
-    from types import SimpleNamespace as Fake
-
     from daisy import v2 as daisy
     from daisy.logging import set_log_basedir
 
-    from volproc.engine.daisy_adapter import task_message
-    from volproc.engine.worker.fetcher import _index
-
     grid, halo = case
     skipped, seen = np.array([chance.random() < 0.3 for _ in range(grid.count)]), []
-    message = task_message(Fake(stage=Fake(grid=grid, halo=halo), skipped=lambda: skipped), "task", [], None)
+    message = describe_task("task", grid, halo, skipped=skipped, links=[], time_limit=None)
     set_log_basedir(None)
-    pipeline = _pipeline([message])
-    pipeline.tasks[0].process_function = lambda block: seen.append(_index(grid, block.write_roi.begin))
+    pipeline = build_pipeline([message])
+    pipeline.tasks[0].process_function = lambda block: seen.append(block_index(grid, block))
     daisy.run_blockwise(pipeline, multiprocessing=False, progress=False, summary=False)
     assert sorted(seen) == np.flatnonzero(~skipped).tolist()

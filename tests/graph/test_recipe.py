@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from volproc.errors import InputError
-from volproc.graph.recipe.description import describe, differences
+from volproc.graph.recipe.comparison import differences
+from volproc.graph.recipe.description import describe
 
 PLAIN = """
 import numpy as np

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 import volproc as vp
 from tests.runs import IMAGE, QUIET, ROOT
-from volproc.engine.inspection import status
+from volproc.engine.status import status
 
 
 class Extremes(vp.Stage):

@@ -13,7 +13,7 @@ import pytest
 import volproc as vp
 from tests import runs, services
 from tests.runs import chain, components, succeeds
-from volproc.cli.running import _workers
+from volproc.cli.workers import workers_from_flags
 from volproc.launch.base import Launcher
 
 AWKWARD = 'it\'s a "b" $(touch pwned) %j; é'
@@ -66,7 +66,7 @@ def test_bad_settings_are_refused(make):
 
 def test_the_command_line_has_separate_settings_for_gpu_jobs():
     flags = {"cluster": "slurm", "workers": 30, "memory": "4G", "gpu_workers": 2, "gpu_partition": "gpu"}
-    assert _workers(flags) == {
+    assert workers_from_flags(flags) == {
         "cpu": vp.Slurm(30, memory="4G", extra=[]),
         "gpu": vp.Slurm(2, gpus=1, memory="4G", partition="gpu", extra=[]),
     }

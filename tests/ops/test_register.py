@@ -28,7 +28,7 @@ def registered(tiles, name="layout.json", **options):
 
 
 def findings(layout):
-    return "\n".join(layout.operation.record.findings)
+    return "\n".join(layout.operation.manifest.findings)
 
 
 def texture(*shape):

@@ -76,7 +76,7 @@ def distributed_eval(
     earlier = ImageOutput.at(os.fspath(write_path)).read_manifest()
     run = partial(vp.run, cells, workers=workers, workdir=temporary_directory)
     try:
-        run(overwrite=earlier is None or bool(earlier.get("complete")))
+        run(overwrite=earlier is None or earlier.complete)
     except StaleOutput:
         run(overwrite=True)
     boxes = cells.boxes()

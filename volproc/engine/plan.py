@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from volproc import checks
-from volproc.engine.planning.dag import check_distinct_outputs, named_operations, ordered
+from volproc.engine.planning.dag import check_distinct_outputs, ordered
 from volproc.engine.planning.resources import WORKER_MEMORY
-from volproc.engine.planning.resume import ON_CHANGE, Decision, Policy, decide, stage_key
+from volproc.engine.planning.resume import Decision, Policy, decide
 from volproc.engine.workfolder import ledgers
-from volproc.errors import InputError
+from volproc.graph import run_state
 from volproc.ledger import DONE
 from volproc.text import aligned
 
 
 @dataclass(frozen=True)
 class PlannedStage:
-    output: str
+    """One stage of a `Plan`."""
+
+    output: str  # the path of the output that the stage belongs to
     name: str
     blocks: int  # a mask may leave out some of them
-    done: int
+    done: int  # the blocks that earlier runs finished
     block: tuple[int, ...]
     halo: tuple[int, ...]
-    overhead: float  # voxels read for each voxel written
+    overhead: float  # the voxels that are read for each voxel that is written
     memory: int  # an estimate for each worker, in bytes
-    needs: str
-    detail: str
+    needs: str  # the class of worker
+    detail: str  # such as the method that was chosen
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The stages of a run. Print it."""
+    """The stages of a run. Print it to see them as a table."""
 
     stages: list[PlannedStage]
     text: str
@@ -51,92 +51,115 @@ def plan(
     overwrite: bool = False,
     workdir: str | os.PathLike[str] | None = None,
 ) -> Plan:
-    """Describe what `run` would do with the same arguments, and refuse what it would. Nothing is written."""
-    policy = checked_policy(results, db, on_change, overwrite, workdir)
+    """Describe what `run` would do with the same arguments, without writing anything.
+
+    It raises the errors with which `run` would refuse the outputs.
+
+    Parameters
+    ----------
+    *results : Volume, Table, Layout, Stage, or lists of them
+        What operations such as `vp.segment` returned.
+    db : str, optional
+        The database that holds the progress, as for `run`.
+    on_change : {"refuse", "redo", "keep"}
+        What to do with an output that was made by another recipe, as for `run`.
+    overwrite : bool
+        Whether `results` would be replaced.
+    workdir : path, optional
+        Where the work folders are, if not beside the outputs.
+
+    Returns
+    -------
+    Plan
+        Print it for a table. Its `stages` have the same figures as attributes.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> inverted = vp.map_blocks(np.zeros((64, 64), "uint8"), "inverted.ome.zarr", fn=np.invert, block=16)
+    >>> stage = vp.plan(inverted).stages[0]
+    >>> stage.name, stage.blocks, stage.done
+    ('map', 16, 0)
+    """
+    policy = Policy.checked(results, db, on_change, overwrite, workdir)
     operations = ordered(policy.named)
     check_distinct_outputs(operations)
-    records = [operation.record for operation in operations]
-    stages, lines = [], []
-    try:
+    all_stages = []
+    lines = []
+    with run_state.activate(run_state.for_new_run()):
         for operation in operations:
             decision = decide(operation, policy)
-            planned = _planned(decision, policy)
-            notes = [
-                *decision.notes,
-                *(f"changed: {change}" for change in decision.changes),
-                *operation.notes(),
-            ]
-            if decision.record.recipe is None:
-                notes.append("the number of blocks is an estimate until the layout is computed")
-            lines.append(f"{operation.name} -> {operation.destination.path} ({_state(decision)})")
-            lines += [f"  {line}" for line in [*_table(planned), *notes]]
-            stages += planned
-    finally:
-        for operation, record in zip(operations, records, strict=True):
-            operation.record = record
-    return Plan(stages, "\n".join(lines))
+            stages = _planned_stages(decision, policy)
+            all_stages += stages
+            lines.append(f"{operation.name} -> {operation.path} ({_state(decision)})")
+            lines += [f"  {line}" for line in _table(stages) + _notes(decision)]
+    return Plan(all_stages, "\n".join(lines))
 
 
-def checked_policy(
-    results: Sequence[Any], db: str | None, on_change: str, overwrite: bool, workdir: Any
-) -> Policy:
-    if workdir is not None and (not isinstance(workdir, str | os.PathLike) or "://" in os.fspath(workdir)):
-        raise InputError(f"workdir must be the path of a folder that all workers can reach, not {workdir!r}")
-    return Policy(
-        named_operations(results),
-        ledgers.database(db),
-        checks.one_of("on_change", on_change, ON_CHANGE),
-        bool(overwrite),
-        None if workdir is None else os.path.abspath(os.path.expanduser(workdir)),
-    )
-
-
-def _planned(decision: Decision, policy: Policy) -> list[PlannedStage]:
-    record = decision.record
-    done = {stage.name: stage.grid.count if record.complete else 0 for stage in decision.stages}
-    if decision.resumes and not record.complete:
-        with ledgers.stored_ledger(decision.folder, record.id, policy.db) as ledger:
-            done = {name: ledger.count(stage_key(record, name), DONE) if ledger else 0 for name in done}
+def _planned_stages(decision: Decision, policy: Policy) -> list[PlannedStage]:
+    done = _finished_blocks(decision, policy)
     return [
         PlannedStage(
-            decision.operation.destination.path,
-            stage.name,
-            stage.grid.count,
-            done[stage.name],
-            stage.grid.block,
-            stage.halo,
-            stage.grid.overhead(stage.halo) if stage.inputs else 1.0,
-            WORKER_MEMORY + stage.memory(),
-            "gpu if any" if stage.prefers_gpu and stage.needs == "cpu" else stage.needs,
-            stage.detail(),
+            output=decision.operation.path,
+            name=stage.name,
+            blocks=stage.grid.count,
+            done=done.get(stage.name, 0),
+            block=stage.grid.block,
+            halo=stage.halo,
+            overhead=stage.grid.overhead(stage.halo) if stage.inputs else 1.0,
+            memory=WORKER_MEMORY + stage.memory(),
+            needs="gpu if any" if stage.prefers_gpu and stage.needs == "cpu" else stage.needs,
+            detail=stage.detail(),
         )
         for stage in decision.stages
     ]
 
 
+def _finished_blocks(decision: Decision, policy: Policy) -> dict[str, int]:
+    """Return the number of blocks that the run would keep, by the name of each stage that has any."""
+    manifest = decision.manifest
+    if manifest.complete:
+        return {stage.name: stage.grid.count for stage in decision.stages}
+    if not decision.resumes:
+        return {}
+    with ledgers.stored_ledger(decision.folder, manifest.id, policy.db) as ledger:
+        if ledger is None:
+            return {}
+        return {stage.name: ledger.count(manifest.stage_key(stage.name), DONE) for stage in decision.stages}
+
+
 def _state(decision: Decision) -> str:
-    if decision.record.complete:
+    if decision.manifest.complete:
         return "finished"
-    if decision.stored is None and not decision.removes:
+    if decision.stored is None and not decision.deletes:
         return "new"
     return "to be resumed" if decision.resumes else "to be replaced"
+
+
+def _notes(decision: Decision) -> list[str]:
+    notes = list(decision.notes)
+    notes += [f"changed: {change}" for change in decision.changes]
+    notes += decision.operation.notes()
+    if decision.manifest.recipe is None:
+        notes.append("the number of blocks is an estimate until the layout is computed")
+    return notes
 
 
 def _table(stages: list[PlannedStage]) -> list[str]:
     rows = [["stage", "blocks", "done", "block", "halo", "halo overhead", "memory per worker", "worker", ""]]
     for stage in stages:
-        spatial = len(stage.block) > 1
-        rows.append(
-            [
-                stage.name,
-                f"{stage.blocks:,}",
-                f"{stage.done:,}",
-                ",".join(map(str, stage.block)) if spatial else "-",
-                ",".join(map(str, stage.halo)) if any(stage.halo) else "-",
-                f"{stage.overhead:.2f}x" if stage.overhead > 1 else "-",
-                f"{stage.memory / 1e6:,.0f} MB",
-                stage.needs,
-                stage.detail,
-            ]
-        )
+        covers_a_volume = len(stage.block) > 1  # other stages go through a list, such as pairs of tiles
+        row = [
+            stage.name,
+            f"{stage.blocks:,}",
+            f"{stage.done:,}",
+            ",".join(map(str, stage.block)) if covers_a_volume else "-",
+            ",".join(map(str, stage.halo)) if any(stage.halo) else "-",
+            f"{stage.overhead:.2f}x" if stage.overhead > 1 else "-",
+            f"{stage.memory / 1e6:,.0f} MB",
+            stage.needs,
+            stage.detail,
+        ]
+        rows.append(row)
     return aligned(rows)

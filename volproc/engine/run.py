@@ -2,40 +2,36 @@
 
 from __future__ import annotations
 
-import errno
 import logging
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import Any
 
 from volproc import checks
+from volproc.engine.driver import outcome, serial
 from volproc.engine.driver.dispatch import Dispatcher
-from volproc.engine.driver.jobs import WorkersFailed
-from volproc.engine.driver.loop import Executor, drive
-from volproc.engine.driver.output_run import Target
-from volproc.engine.driver.progress import Silent, display
-from volproc.engine.driver.serial import Serial
-from volproc.engine.plan import checked_policy
+from volproc.engine.driver.output_run import OutputRun
+from volproc.engine.driver.phase_loop import PhaseRunner, drive
+from volproc.engine.driver.progress import Progress
 from volproc.engine.planning.dag import check_distinct_outputs, ordered
-from volproc.engine.planning.resources import Pools, Workers, is_serial, pools_for
-from volproc.engine.planning.resume import Decision, Policy, decide, stage_key
-from volproc.engine.status import Report, stage_report
-from volproc.engine.worker.attempt import DISK_FULL, DiskFull, Setting
-from volproc.engine.workfolder import ledgers, saved_plan, settings
-from volproc.engine.workfolder.folder import Superseded
+from volproc.engine.planning.resources import Workers, is_serial, pools_for
+from volproc.engine.planning.resume import Decision, Policy, decide
+from volproc.engine.status import Report
+from volproc.engine.workfolder import ledgers, saved_plan
+from volproc.engine.workfolder.folder import WorkFolder
+from volproc.engine.workfolder.saved_plan import PickledPlan, SavedPlan
 from volproc.errors import InputError, RunFailed
+from volproc.graph import run_state
 from volproc.graph.operation import Operation
-from volproc.graph.origin import sampling_once
-from volproc.graph.recipe.user_code import watching
+from volproc.graph.recipe.user_code import tracking
 from volproc.ledger import LedgerUnavailable
 from volproc.storage.manifest import new_token
-from volproc.text import counted, duration
 
-_ONWARD = "`volproc resume OUT`, or the same command without overwrite, continues from here"
 log = logging.getLogger("volproc")
 
 
@@ -55,189 +51,213 @@ def run(
 
     Parameters
     ----------
-    workers
-        A number of local processes, a launcher such as `vp.Slurm(8)`, or a dict of these by "cpu"
-        and "gpu". By default, one for each core and GPU. 0 runs in this process, for a debugger.
-    db
-        A MongoDB URL, or "sqlite". By default, the variable VOLPROC_DB, or else SQLite.
-    retries
-        How often a block that raises is tried again.
-    timeout
-        Seconds after which a block's worker is ended, and the attempt counts as failed.
-    on_change
-        If an output was made by another recipe: "refuse", "redo" the stages that the change
-        affects, or "keep" the old blocks.
-    overwrite
-        Replace `results`, and whatever they need that is stale.
-    host
-        This machine's address, as workers dial it.
-    workdir
-        Where to put the work folders, in place of beside the outputs.
+    *results : Volume, Table, Layout, Stage, or lists of them
+        What operations such as `vp.segment` returned.
+    workers : int, launcher or dict, optional
+        A number of local processes, a launcher such as `vp.Slurm(8)`, or a dict of these by "cpu" and
+        "gpu". By default there is one for each core and GPU. 0 computes in this process, for a debugger.
+    db : str, optional
+        A MongoDB URL, or "sqlite". The default is the variable VOLPROC_DB, or else SQLite.
+    retries : int
+        How many more times a block is tried after it raises an error.
+    timeout : float, optional
+        The seconds after which a block's worker is ended, and the attempt counts as failed.
+    on_change : {"refuse", "redo", "keep"}
+        What to do with an output that was made by another recipe: refuse to run, redo the stages that
+        the change affects, or keep the old blocks.
+    overwrite : bool
+        Replace `results`, and those of their inputs that are stale.
+    progress : bool
+        Show progress on standard error.
+    host : str, optional
+        The address of this machine, as the workers dial it.
+    workdir : path, optional
+        Where to put the work folders, instead of beside the outputs.
+
+    Returns
+    -------
+    Report
+        It has `complete`, `computed` (the number of blocks), `seconds`, `findings` by output, and `stages`.
 
     Raises
     ------
     InputError, StaleOutput
-        Before any work.
+        If the run is refused. This happens before any work.
     RunFailed
-        If blocks are left; its `report` says which.
+        If blocks are left unfinished. Its `report` says which.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> inverted = vp.map_blocks(np.zeros((64, 64), "uint8"), "inverted.ome.zarr", fn=np.invert, block=32)
+    >>> vp.run(inverted, workers=0, progress=False).computed
+    4
+
+    A second run finds nothing to do.
+
+    >>> vp.run(inverted, workers=0, progress=False).computed
+    0
     """
     began = time.monotonic()
-    policy = checked_policy(results, db, on_change, overwrite, workdir)
-    setting = Setting(new_token(), checks.whole("retries", retries))
-    timeout = None if timeout in (None, float("inf")) else checks.real("timeout", timeout, positive=True)
-    if (serial := is_serial(workers)) and timeout is not None:
-        raise InputError("timeout ends a block's worker, so it needs workers=1 or more")
+    policy = Policy.checked(results, db, on_change, overwrite, workdir)
+    retries = checks.whole("retries", retries)
+    timeout = _checked_timeout(timeout, workers)
+    in_this_process = is_serial(workers)
     operations = ordered(policy.named)
     check_distinct_outputs(operations)
     for operation in operations:
         operation.preflight()
-    with _interruptible(), _forgetting(operations), sampling_once(), ExitStack() as stack:
-        with watching() as used:
-            decisions = [decide(operation, policy) for operation in operations]
-        stages = [stage for each in decisions if not each.record.complete for stage in each.stages]
-        pools = pools_for(workers, stages, policy.db, host) if stages and not serial else None
-        targets: dict[Operation, Target] = {}
-        if not all(decision.idle for decision in decisions):
-            staffing = {"workers": workers, "host": host, "retries": retries, "timeout": timeout}
-            staffing |= {"db": str(policy.db), "workdir": policy.workdir}
-            whole = saved_plan.Operations(policy.named, operations)
-            plan = saved_plan.dumps(whole, used, settings.to_json(staffing), required=pools is not None)
-            targets = _begin(decisions, policy, plan, setting.run, pools, stack)
-        shown = display(progress and bool(targets), bars=not serial)
+
+    with _interrupt_on_signals(), run_state.activate(run_state.for_new_run()), ExitStack() as held:
+        # 1. Decide. Whatever refuses the run does so here, before anything is written.
+        with tracking() as user_code:
+            decisions = [_decide_anew(operation, policy) for operation in operations]
+        stages = [stage for each in decisions if not each.manifest.complete for stage in each.stages]
+        pools = pools_for(workers, stages, policy.db, host) if stages and not in_this_process else None
+
+        # 2. Claim the outputs that need work, and save the plan with them.
+        run_token = new_token()
+        runs: dict[Operation, OutputRun] = {}
+        if not all(each.up_to_date and _has_current_plan(each) for each in decisions):
+            options = {"workers": workers, "host": host, "retries": retries, "timeout": timeout}
+            options |= {"db": str(policy.db), "workdir": policy.workdir}
+            to_save = _plan_to_save(policy, decisions)
+            plan = saved_plan.pickle_plan(to_save, user_code, options, required=pools is not None)
+            _renew_plans([each for each in decisions if each.manifest.complete], plan)
+            runs = _claim_outputs(decisions, policy, plan, run_token, held, has_workers=pools is not None)
+
+        # 3. Compute the blocks, phase by phase.
+        display = Progress(shown=progress and bool(runs), bars=not in_this_process)
         try:
-            with closing(shown), ExitStack() as working:
-                executor: Executor = Serial(setting)
-                if pools is not None and targets:
-                    dispatcher = Dispatcher(operations, targets, pools, policy.db, setting, timeout, shown)
-                    executor = working.enter_context(dispatcher)
-                reason = _driven(targets, executor, shown, setting.retries)
+            with closing(display), ExitStack() as working:
+                run_phase: PhaseRunner = partial(serial.run_phase, run_token, retries)
+                if pools is not None and runs:
+                    dispatcher = Dispatcher(
+                        operations, runs, pools, policy.db, run_token, retries, timeout, display
+                    )
+                    run_phase = working.enter_context(dispatcher).run_phase
+                why_stopped = drive(runs, run_phase, display, retries)
         except LedgerUnavailable as error:
-            raise RunFailed(f"{error}; {_ONWARD}", Report(False)) from None
-        report = _report(operations, targets, time.monotonic() - began)
+            raise RunFailed(f"{error}; {outcome.HOW_TO_RESUME}", Report(False)) from None
+
+        # 4. Report.
+        report = outcome.make_report(operations, runs, time.monotonic() - began)
         if not report.complete:
-            raise RunFailed(_explanation(report, targets, reason), report)
-    _close_with(report, display(progress, bars=False))
+            raise RunFailed(outcome.explain_failure(report, runs, why_stopped), report)
+    outcome.print_summary(report, Progress(shown=progress, bars=False))
     return report
 
 
-def _begin(
-    decisions: list[Decision],
+def _checked_timeout(timeout: float | None, workers: Workers) -> float | None:
+    if timeout is None or timeout == float("inf"):
+        return None
+    timeout = checks.real("timeout", timeout, positive=True)
+    if is_serial(workers):
+        raise InputError("timeout ends a block's worker, so it needs workers=1 or more")
+    return timeout
+
+
+def _decide_anew(operation: Operation, policy: Policy) -> Decision:
+    """Decide on an operation. If its outputs are now stale, they must not be read as its result."""
+    operation.forget_finished()
+    return decide(operation, policy)
+
+
+def _plan_to_save(policy: Policy, decisions: Sequence[Decision]) -> SavedPlan:
+    return SavedPlan(
+        named=policy.named,
+        operations=[each.operation for each in decisions],
+        recipes={each.operation: each.planned_recipe for each in decisions},
+        workdirs={each.operation: each.workdir for each in decisions},
+    )
+
+
+def _claim_outputs(
+    decisions: Sequence[Decision],
     policy: Policy,
-    plan: saved_plan.Saved,
-    run: str,
-    pools: Pools | None,
-    stack: ExitStack,
-) -> dict[Operation, Target]:
-    """Lock the outputs that need work, and put their records, ledgers and the plan in place."""
+    plan: PickledPlan,
+    run_token: str,
+    held: ExitStack,
+    *,
+    has_workers: bool,
+) -> dict[Operation, OutputRun]:
+    """Lock the outputs that need work, and put their manifests, ledgers and the plan in place.
+
+    `held` takes the locks and ledgers, which stay open until the run ends.
+    """
+    with_work = [each for each in decisions if not each.up_to_date]
+    if not with_work:
+        return {}
     if policy.db.shared:
-        policy.db.open("", decisions[0].folder.path).close()
-    locked = [decision.folder for decision in decisions if not decision.idle]
-    for decision in decisions:
-        if not decision.idle:
-            stack.enter_context(decision.folder.locked(decision.operation.destination.path))
-    targets: dict[Operation, Target] = {}
-    for earlier in decisions:
-        # Another run may have ended meanwhile, or an output before this one has replaced its container.
-        decision = decide(earlier.operation, policy)
-        operation, folder, record = decision.operation, decision.folder, decision.record
-        if decision.idle:
+        policy.db.open("", decisions[0].folder.path).close()  # fails now if the server cannot be reached
+    for decision in with_work:
+        held.enter_context(decision.folder.locked(decision.operation.path))
+    locked = [decision.folder for decision in with_work]
+
+    runs: dict[Operation, OutputRun] = {}
+    lead: WorkFolder | None = None  # the first work folder with blocks to compute, which gets the board
+    for operation in (each.operation for each in decisions):
+        # Decide again: another run may have ended meanwhile, or this one may have replaced the container.
+        decision = _decide_anew(operation, policy)
+        if decision.up_to_date:
             continue
+        folder = decision.folder
+        manifest = decision.manifest
         if folder not in locked:
-            stack.enter_context(folder.locked(operation.destination.path))
-        for note in [*decision.notes, *([] if record.complete else operation.notes())]:
+            held.enter_context(folder.locked(operation.path))
+        for note in decision.notes:
             log.warning("%s", note)
-        if record.complete:
-            operation.destination.write_manifest(record)
+        if manifest.complete:  # with on_change="keep", only the manifest changes
+            operation.write_manifest(manifest, decision.workdir)
+            operation.remember_finished(manifest)
             continue
-        lead = next((target.folder for target in targets.values()), None)
-        folder.fence(run)
-        folder.write("run", run=run, lead=pools and str((lead or folder).path), since=time.time())
-        keys = [stage_key(record, name) for name in record.tokens] if decision.resumes else []
-        ledger = ledgers.claim(folder, record.id, operation.destination.path, policy.db, keys)
+        for note in operation.notes():
+            log.warning("%s", note)
+
+        folder.fence(run_token)
+        board_folder = str((lead or folder).path) if has_workers else None
+        folder.write("run", run=run_token, lead=board_folder, since=time.time())
+        kept_keys = [manifest.stage_key(name) for name in manifest.tokens] if decision.resumes else []
+        ledger = ledgers.claim(folder, manifest.id, operation.path, policy.db, kept_keys)
+        held.enter_context(ledger)
         plan.store(folder, beside=lead)
-        targets[operation] = stack.enter_context(closing(Target(decision, ledger)))
-        targets[operation].begin()
-    return targets
+        lead = lead or folder
+        runs[operation] = OutputRun(decision, ledger)
+        runs[operation].begin()
+    return runs
 
 
-def _driven(targets: dict[Operation, Target], executor: Executor, shown: Silent, retries: int) -> str | None:
-    """Drive the run. Returns the reason if it had to stop as a whole."""
-    try:
-        drive(targets, executor, shown, retries)
-    except (WorkersFailed, Superseded) as error:
-        return str(error)
-    except (DiskFull, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        return f"{DISK_FULL} ({error}); free some space"
-    return None
+def _has_current_plan(decision: Decision) -> bool:
+    return saved_plan.is_loadable(decision.folder, decision.operation.path)
 
 
-def _report(operations: Sequence[Operation], targets: dict[Operation, Target], seconds: float) -> Report:
-    stages, computed = [], 0
-    for target in targets.values():
-        for task in target.tasks:
-            stages.append(stage_report(target.path, task.entry(), target.ledger))
-            computed += stages[-1].done - task.resumed
-        if not target.record.complete:
-            with suppress(OSError):
-                target.summarise()
-    findings: dict[str, list[str]] = {}
-    for operation in operations:
-        if operation.record is not None and operation.record.complete:
-            findings.setdefault(operation.destination.path, []).extend(operation.record.findings)
-    return Report(all(t.record.complete for t in targets.values()), stages, findings, computed, seconds)
-
-
-def _explanation(report: Report, targets: dict[Operation, Target], reason: str | None) -> str:
-    lines, details = [reason] if reason else [], ""
-    for task, stage in zip(
-        (t for target in targets.values() for t in target.tasks), report.stages, strict=True
-    ):
-        if stage.failed or task.idle_rounds:
-            why = f" ({task.given_up})" if task.given_up not in (None, "unfinished") else ""
-            lines.append(
-                f"{stage.output}: {stage.failed:,} of {stage.total:,} blocks of {stage.name} failed{why}"
+def _renew_plans(finished: Sequence[Decision], plan: PickledPlan) -> None:
+    """Replace the plans of finished outputs that no longer load, so that `audit` and `report` work."""
+    for decision in finished:
+        if _has_current_plan(decision):
+            continue
+        folder = decision.folder
+        try:
+            with folder.locked(decision.operation.path):
+                plan.store(folder, beside=None)
+        except (OSError, InputError) as error:
+            # A finished result is still of use where it cannot be written, as in an archive.
+            log.warning(
+                "the plan in %s cannot be renewed, which `volproc audit` needs: %s", folder.path, error
             )
-            lines += [f"  {failure}: {failure.cause}" for failure in stage.failures[:5]]
-        if stage.failures and not details and not reason:
-            first = stage.failures[0]
-            details = first.error.partition("\n")[2].rstrip() + (f"\nLog: {first.log}" if first.log else "")
-    ending = f"Finished blocks are kept, and {_ONWARD}."
-    return "\n".join(filter(None, [*lines, details.strip(), ending]))
-
-
-def _close_with(report: Report, shown: Silent) -> None:
-    for path, findings in report.findings.items():
-        shown.say(f"{path}: {'; '.join(findings) or 'complete'}")
-    if report.stages:
-        kept = sum(stage.done for stage in report.stages) - report.computed
-        earlier = f"; {kept:,} were done before" if kept else ""
-        shown.say(f"computed {counted(report.computed, 'block')} in {duration(report.seconds)}{earlier}")
-    else:
-        shown.say("nothing to do: all was finished before")
 
 
 @contextmanager
-def _forgetting(operations: Sequence[Operation]) -> Iterator[None]:
-    """Only a finished output keeps its record: one that a refused run drew up was never stored."""
-    try:
-        yield
-    finally:
-        for operation in operations:
-            if operation.record is not None and not operation.record.complete:
-                operation.record = None
-
-
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    """Treat a scheduler's SIGTERM, or a closed terminal, as Ctrl-C, so that jobs are cancelled."""
-    main = threading.current_thread() is threading.main_thread()
-    ours = [n for n in (signal.SIGTERM, signal.SIGHUP) if main and signal.getsignal(n) == signal.SIG_DFL]
-    for number in ours:
+def _interrupt_on_signals() -> Iterator[None]:
+    """Treat a scheduler's SIGTERM, or a closed terminal, as Ctrl-C, so that the jobs are cancelled."""
+    taken = []
+    if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
+        taken = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+    for number in taken:
         signal.signal(number, signal.default_int_handler)
     try:
         yield
     finally:
-        for number in ours:
+        for number in taken:
             signal.signal(number, signal.SIG_DFL)

@@ -1,28 +1,33 @@
-"""How far outputs are: the report of a run, and the same read back from a work folder."""
+"""How far outputs are: the report of a run, and the same figures read back from a work folder."""
 
 from __future__ import annotations
 
 import itertools
+import os
 import time
 from dataclasses import dataclass, field
 
+from volproc.engine.workfolder import ledgers
+from volproc.engine.workfolder.locate import Location, locate
 from volproc.graph.grid import Grid
 from volproc.ledger import DONE, FAILED, Ledger, Row
 
-MOST_FAILURES = 100  # listed for each stage
-_WINDOWS = (30, 600, 6 * 3600)  # seconds; the rate is taken over the first that holds enough blocks
+MOST_FAILURES = 100  # that are listed for each stage
+# The rate is taken over the shortest of these periods, in seconds, that holds enough finished blocks.
+_RATE_PERIODS = (30, 600, 6 * 3600)
+_ENOUGH_BLOCKS = 20
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A stage, as its work folder describes it."""
+class StageSummary:
+    """A stage as summary.json describes it, so that `status` need not load the plan."""
 
     name: str
-    key: str
+    key: str  # names its rows in the ledger
     shape: tuple[int, ...]
     block: tuple[int, ...]
     times: int
-    total: int  # blocks with work
+    total: int  # the blocks that have work
     rate: float | None  # blocks a second, in the last run that computed any
 
     @property
@@ -32,24 +37,31 @@ class Entry:
 
 @dataclass(frozen=True)
 class Failure:
-    """A block whose last attempt failed. `roi` is a start and a stop for each spatial axis."""
+    """A block whose last attempt failed."""
 
     block: int
     time: int
-    roi: list[tuple[int, int]]
+    roi: list[tuple[int, int]]  # a start and a stop for each spatial axis
     host: str
-    error: str
-    log: str
+    error: str  # the cause on its first line, and then the traceback
+    log: str  # the path of the worker's log
 
     @classmethod
     def of(cls, row: Row, grid: Grid) -> Failure:
         roi = grid.roi(row.block)
-        spans = list(zip(roi.begin, roi.end, strict=True))
-        return cls(row.block, grid.cell(row.block)[0], spans, row.host, row.error, row.log)
+        return cls(
+            block=row.block,
+            time=grid.cell(row.block)[0],
+            roi=list(zip(roi.begin, roi.end, strict=True)),
+            host=row.host,
+            error=row.error,
+            log=row.log,
+        )
 
     def __str__(self) -> str:
-        spans = ", ".join(f"{start}:{stop}" for start, stop in self.roi)
-        return f"block {self.block} [{spans}]{f' at time {self.time}' if self.time else ''} on {self.host}"
+        region = ", ".join(f"{start}:{stop}" for start, stop in self.roi)
+        when = f" at time {self.time}" if self.time else ""
+        return f"block {self.block} [{region}]{when} on {self.host}"
 
     @property
     def cause(self) -> str:
@@ -59,6 +71,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class StageReport:
+    """How far one stage is. The counts are of blocks."""
+
     output: str
     name: str
     total: int
@@ -72,32 +86,106 @@ class StageReport:
 
 @dataclass(frozen=True)
 class Report:
-    """What a run did. `findings` holds, for each finished output, remarks such as its number of objects."""
+    """What a run did."""
 
     complete: bool
     stages: list[StageReport] = field(default_factory=list)
+    # By the path of each finished output: remarks such as its number of objects.
     findings: dict[str, list[str]] = field(default_factory=dict)
-    computed: int = 0  # blocks, in this run
+    computed: int = 0  # the blocks that this run finished
     seconds: float = 0.0
 
 
-def stage_report(output: str, entry: Entry, ledger: Ledger | None, since: float | None = None) -> StageReport:
-    """With no ledger, no block is done. `since` is the time at which a run that still goes on began."""
-    if ledger is None:
-        return StageReport(output, entry.name, entry.total, 0, 0, entry.total, None, None, [])
-    done, failed = ledger.count(entry.key, DONE), ledger.count(entry.key, FAILED)
-    rows = itertools.islice(ledger.rows(entry.key, FAILED), MOST_FAILURES if failed else 0)
-    remaining = max(entry.total - done - failed, 0)
-    rate = _rate(ledger, entry.key, since) if since is not None and remaining else entry.rate
-    left = 0.0 if not remaining else remaining / rate if rate else None
-    failures = [Failure.of(row, entry.grid) for row in rows]
-    return StageReport(output, entry.name, entry.total, done, failed, remaining, rate, left, failures)
+@dataclass(frozen=True)
+class Status:
+    """What `volproc status` shows of one output."""
+
+    path: str
+    complete: bool
+    running: bool
+    stages: list[StageReport]
+    findings: list[str]
 
 
-def _rate(ledger: Ledger, key: str, since: float) -> float | None:
+def status(out: str | os.PathLike[str], db: str | None = None, workdir: str | None = None) -> Status:
+    """Read how far the output at `out` is, during a run or after it."""
+    locations = locate(out, workdir)
+    finished = [location for location in locations if location.manifest.complete]
+    unfinished = [location for location in locations if not location.manifest.complete]
+    return Status(
+        path=locations[0].path,
+        complete=not unfinished,
+        running=any(location.folder.is_locked() for location in unfinished),
+        stages=[report for location in locations for report in stage_reports(location, db)],
+        findings=[finding for location in finished for finding in location.manifest.findings],
+    )
+
+
+def stage_summaries(location: Location) -> list[StageSummary]:
+    """Return the stages that the work folder lists for this output."""
+    summary = location.folder.read("summary")
+    if summary is None or summary["id"] != location.manifest.id:
+        return []
+    return [StageSummary(**stage) for stage in summary["stages"]]
+
+
+def stage_reports(location: Location, db: str | None) -> list[StageReport]:
+    """Return how far each stage of an output is. A finished output needs no ledger for that."""
+    summaries = stage_summaries(location)
+    if location.manifest.complete:
+        return [_report_without_ledger(location.path, summary, finished=True) for summary in summaries]
+    folder = location.folder
+    current_run = folder.read("run") if folder.is_locked() else None
+    running_since = current_run["since"] if current_run else None
+    with ledgers.stored_ledger(folder, location.manifest.id, ledgers.database(db)) as ledger:
+        if ledger is None:
+            return [_report_without_ledger(location.path, summary, finished=False) for summary in summaries]
+        return [stage_report(location.path, summary, ledger, running_since) for summary in summaries]
+
+
+def stage_report(
+    output: str, stage: StageSummary, ledger: Ledger, running_since: float | None = None
+) -> StageReport:
+    """Count a stage's blocks. `running_since` is the time at which a run that still goes on began."""
+    done = ledger.count(stage.key, DONE)
+    failed = ledger.count(stage.key, FAILED)
+    remaining = max(stage.total - done - failed, 0)
+    rate = stage.rate
+    time_left: float | None = 0.0
+    if remaining:
+        if running_since is not None:
+            rate = _recent_rate(ledger, stage.key, running_since)
+        time_left = remaining / rate if rate else None
+    failures = []
+    if failed:
+        rows = itertools.islice(ledger.rows(stage.key, FAILED), MOST_FAILURES)
+        failures = [Failure.of(row, stage.grid) for row in rows]
+    return StageReport(output, stage.name, stage.total, done, failed, remaining, rate, time_left, failures)
+
+
+def _report_without_ledger(output: str, stage: StageSummary, *, finished: bool) -> StageReport:
+    """Return the report of a stage whose blocks are either all done, or none."""
+    done = stage.total if finished else 0
+    return StageReport(
+        output=output,
+        name=stage.name,
+        total=stage.total,
+        done=done,
+        failed=0,
+        remaining=stage.total - done,
+        rate=stage.rate if finished else None,
+        time_left=0.0 if finished else None,
+        failures=[],
+    )
+
+
+def _recent_rate(ledger: Ledger, key: str, running_since: float) -> float | None:
     now = time.time()
-    for window in _WINDOWS:
-        start = max(now - window, since)
-        if (count := ledger.recent(key, start)) >= 20:
+    for period in _RATE_PERIODS:
+        start = max(now - period, running_since)
+        count = ledger.recent(key, start)
+        if count >= _ENOUGH_BLOCKS:
             break
-    return count / (now - start) if count and now > start else None
+    if count == 0 or now <= start:
+        return None
+    return count / (now - start)

@@ -1,37 +1,59 @@
-"""One block, as a block function sees it."""
+"""Blocks: what a block function is given, and how it reads and writes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
-from volproc.algorithms.boxes import Box, box_of
+from volproc.algorithms.boxes import Box, box_of, shape_of
 from volproc.algorithms.casting import cast_exactly
 from volproc.errors import VolprocError
+from volproc.graph.grid import Grid
 from volproc.graph.volume import Volume
 from volproc.storage.meta import Meta
 from volproc.storage.reader import Reader
 from volproc.storage.zarr_n5.array_writer import ArrayWriter
 
-if TYPE_CHECKING:
-    from volproc.graph.stage import Stage
+
+class StageAccess(Protocol):
+    """The members of `Stage` that a block uses. Stages import blocks, not the reverse."""
+
+    name: str
+    grid: Grid
+    halo: tuple[int, ...]
+    reuses_arrays: bool
+
+    def reads_locally(self, volume: Volume) -> bool: ...
+    def reader(self, volume: Volume) -> Reader: ...
+    def writer(self, volume: Volume) -> ArrayWriter: ...
 
 
 class Block:
-    """A block of a stage's grid at one time point. ROIs are spatial, in voxels.
+    """One block of a stage's grid, at one time point.
 
-    Arrays are `(z,) y, x`, with a leading `c` only if there are several channels.
+    Its arrays have the axes `(z,) y, x`, with a leading `c` only if there are several channels.
+
+    Attributes
+    ----------
+    write_roi : funlib.geometry.Roi
+        The block without its halo, in spatial voxels of the volume.
+    read_roi : funlib.geometry.Roi
+        The block with its halo, clipped at the border of the volume.
+    time : int
+        The time point.
+    index : int
+        The block's number in the grid.
     """
 
-    def __init__(self, stage: Stage, index: int) -> None:
+    def __init__(self, stage: StageAccess, index: int) -> None:
         self._stage = stage
-        self._fetched: dict[Volume, NDArray[Any]] = {}
-        self.writes: list[Callable[[], object]] = []
+        self._prefetched: dict[Volume, NDArray[Any]] = {}
+        self.writes: list[Callable[[], object]] = []  # made after the block function has returned
         self.index = index
         self.time = stage.grid.cell(index)[0]
         self.write_roi = stage.grid.roi(index)
@@ -44,77 +66,129 @@ class Block:
 
     @property
     def core(self) -> tuple[slice, ...]:
-        """The block without its halo, as slices of what `read` returns."""
+        """The block without its halo, as slices of the array that `read` returns."""
         return box_of(self.write_roi - self.read_roi.begin)
 
     def read(self, volume: Volume, roi: Roi | None = None) -> NDArray[Any]:
-        """The block with its halo, or `roi`, from one of the stage's inputs."""
-        if roi is None and volume in self._fetched:
-            return self._fetched.pop(volume)
+        """Read the block with its halo from one of the stage's inputs.
+
+        Parameters
+        ----------
+        volume : Volume
+            One of the stage's inputs.
+        roi : funlib.geometry.Roi, optional
+            Another region to read, in voxels. It must lie within `read_roi`, unless the stage sets
+            `reads_anywhere` or the volume is on another grid.
+
+        Returns
+        -------
+        numpy.ndarray
+        """
         stage = self._stage
-        # An input on the same grid may still be in the making, and only the read ROI is sure to be done.
-        if roi is not None and stage.in_step(volume) and not self.read_roi.contains(roi):
+        if roi is None:
+            if volume in self._prefetched:
+                return self._prefetched.pop(volume)
+            if stage.reader(volume).meta.spatial_shape != stage.grid.shape:
+                raise VolprocError(
+                    f"{volume} is not on the grid of stage {stage.name}; say which roi to read"
+                )
+            roi = self.read_roi
+        elif stage.reads_locally(volume) and not self.read_roi.contains(roi):
+            # The input may still be in the making, and only the read ROI is sure to be finished.
             raise VolprocError(
                 f"{roi} is outside the block's read ROI; widen the halo, or set reads_anywhere"
             )
-        if roi is None and stage.reader(volume).meta.spatial_shape != stage.grid.shape:
-            raise VolprocError(f"{volume} is not on the grid of stage {stage.name}; say which roi to read")
-        return read_region(stage.reader(volume), self.time, self.read_roi if roi is None else roi)
+        return read_region(stage.reader(volume), self.time, roi)
 
     def trim(self, data: NDArray[Any]) -> NDArray[Any]:
-        """An array that covers the read ROI, without the halo."""
-        if data.shape[-self.read_roi.dims :] != tuple(self.read_roi.shape):
+        """Cut the halo off an array.
+
+        Parameters
+        ----------
+        data : numpy.ndarray
+            An array that covers `read_roi`.
+
+        Returns
+        -------
+        numpy.ndarray
+            The part that covers `write_roi`.
+        """
+        shape = tuple(self.read_roi.shape)
+        if data.shape[-len(shape) :] != shape:
             raise VolprocError(
-                f"an array of shape {data.shape} does not cover the block and its halo, "
-                f"{tuple(self.read_roi.shape)}"
+                f"an array of shape {data.shape} does not cover the block and its halo, {shape}"
             )
         return data[(..., *self.core)]
 
     def write(self, volume: Volume, data: NDArray[Any], roi: Roi | None = None) -> None:
-        """Write the block, without its halo, to one of the stage's outputs. A lossy cast raises."""
-        level = self._stage.reader(volume)
-        if volume not in self._stage.outputs or not isinstance(level, ArrayWriter):
-            raise VolprocError(f"{volume} is not among the outputs of stage {self._stage.name}")
-        meta, roi = level.meta, self.write_roi if roi is None else roi
+        """Write the block to one of the stage's outputs, once the block function has returned.
+
+        Parameters
+        ----------
+        volume : Volume
+            One of the stage's outputs.
+        data : numpy.ndarray
+            The block without its halo. It is cast to the output's type, and a cast that would change a
+            value is an error.
+        roi : funlib.geometry.Roi, optional
+            The region that `data` covers, if not `write_roi`. It must consist of whole chunks.
+        """
+        writer = self._stage.writer(volume)
+        meta = writer.meta
+        if roi is None:
+            roi = self.write_roi
         if meta.spatial_shape == self._stage.grid.shape and not self.write_roi.contains(roi):
             raise VolprocError(f"{roi} is outside the block, {self.write_roi}")
         _require_whole_chunks(meta, roi)
-        shape = (meta.n_channels, *roi.shape)
-        if data.shape != shape and (1, *data.shape) != shape:
-            expected = shape if meta.n_channels > 1 else shape[1:]
+        with_channels = (meta.n_channels, *roi.shape)
+        if with_channels not in (data.shape, (1, *data.shape)):
+            expected = _array_shape(meta, roi)
             raise VolprocError(f"got an array of shape {data.shape} for {volume}, but need {expected}")
-        index = region_index(meta, self.time, roi)
-        # The write happens while the next block is computed.
+        # The write happens while the next block is computed, so an array that may change is copied.
         data = cast_exactly(data, meta.dtype, copy=self._stage.reuses_arrays)
-        self.defer(partial(level.write, index, data.reshape([part.stop - part.start for part in index])))
+        box = region_index(meta, self.time, roi)
+        self.defer(partial(writer.write, box, data.reshape(shape_of(box))))
 
     def defer(self, write: Callable[[], object]) -> None:
-        """Have `write` called before the block is recorded, unless a newer run has taken over."""
+        """Have `write` called just before the block is recorded, unless a newer run has taken over."""
         self.writes.append(write)
 
-    def fetch(self, volume: Volume) -> None:
-        """Read now what `read(volume)` will be asked for."""
-        self._fetched[volume] = self.read(volume)
+    def prefetch(self, volume: Volume) -> None:
+        """Read now what the block function will get from `read(volume)`."""
+        self._prefetched[volume] = self.read(volume)
 
 
 def region_index(meta: Meta, time: int, roi: Roi) -> Box:
-    """All channels of a region at one time point. A volume with one time point serves for all."""
-    time = time if meta.n_times > 1 else 0
-    leading = {"t": slice(time, time + 1), "c": slice(0, meta.n_channels)}
-    return (*(leading[axis] for axis in meta.axes if axis in leading), *box_of(roi))
+    """Return the box of all channels of `roi` at one time point.
+
+    A volume that has only one time point serves for all.
+    """
+    if meta.n_times == 1:
+        time = 0
+    leading = []
+    if "t" in meta.axes:
+        leading.append(slice(time, time + 1))
+    if "c" in meta.axes:
+        leading.append(slice(0, meta.n_channels))
+    return (*leading, *box_of(roi))
 
 
-def read_region(source: Reader, time: int, roi: Roi) -> NDArray[Any]:
-    """A region at one time point, with a leading channel axis only if there are several."""
-    meta = source.meta
+def read_region(reader: Reader, time: int, roi: Roi) -> NDArray[Any]:
+    """Read `roi` at one time point. The array has a channel axis only if there are several channels."""
+    meta = reader.meta
     if min(roi.begin) < 0 or np.greater(roi.end, meta.spatial_shape).any():
-        raise VolprocError(f"{roi} is outside {source.path or 'the array'}, of shape {meta.spatial_shape}")
-    data = source.read(region_index(meta, time, roi))
-    return data.reshape((meta.n_channels, *roi.shape) if meta.n_channels > 1 else tuple(roi.shape))
+        raise VolprocError(f"{roi} is outside {reader.path or 'the array'}, of shape {meta.spatial_shape}")
+    data = reader.read(region_index(meta, time, roi))
+    return data.reshape(_array_shape(meta, roi))
+
+
+def _array_shape(meta: Meta, roi: Roi) -> tuple[int, ...]:
+    return (meta.n_channels, *roi.shape) if meta.n_channels > 1 else tuple(roi.shape)
 
 
 def _require_whole_chunks(meta: Meta, roi: Roi) -> None:
-    piece = meta.shards or meta.chunks or meta.spatial_shape
-    for begin, end, step, n in zip(roi.begin, roi.end, piece, meta.spatial_shape, strict=True):
-        if begin % step or (end % step and end != n):
-            raise VolprocError(f"{roi} cuts through chunks of {piece}, which two blocks would then share")
+    chunks = meta.shards or meta.chunks or meta.spatial_shape
+    for begin, end, chunk, length in zip(roi.begin, roi.end, chunks, meta.spatial_shape, strict=True):
+        ends_inside_chunk = end % chunk != 0 and end != length
+        if begin % chunk != 0 or ends_inside_chunk:
+            raise VolprocError(f"{roi} cuts through chunks of {chunks}, which two blocks would then share")

@@ -1,4 +1,4 @@
-"""The division of a volume into blocks."""
+"""Grids: the division of a volume into blocks."""
 
 from __future__ import annotations
 
@@ -12,55 +12,73 @@ from funlib.geometry import Roi
 
 from volproc.storage.meta import Meta
 
-BLOCK_VOXELS = 128**3
-_LARGEST_DEFAULT = 2**25
+MAX_BLOCKS = 10_000_000  # in one stage
+BLOCK_VOXELS = 128**3  # in a default block
+_LARGE_BLOCK_VOXELS = 2**25  # from here on, a default block grows only if its halo demands it
+_DEFAULT_STEP = 32  # a default block is a multiple of this, if the chunks are no guide
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Blocks over a spatial shape, for each time point. A block's index ravels (time, *cell)."""
+    """Blocks that cover a spatial `shape`, at each of `times` time points.
+
+    A block's cell is its time point, followed by its number along each spatial axis. Its index is its
+    position among all cells, in C order.
+    """
 
     shape: tuple[int, ...]
     block: tuple[int, ...]
     times: int = 1
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "block", tuple(map(min, self.block, self.shape)))
+        clipped_block = tuple(map(min, self.block, self.shape))
+        object.__setattr__(self, "block", clipped_block)
 
     @classmethod
     def over(cls, meta: Meta, block: tuple[int, ...]) -> Grid:
+        """Return the grid that covers a volume."""
         return cls(meta.spatial_shape, block, meta.n_times)
 
     @classmethod
     def items(cls, count: int) -> Grid:
-        """A grid for work that is a list and not a volume: one block for each of at least one item."""
+        """Return a grid for work on a list instead of a volume, with one block for each item."""
         return cls((count,), (1,))
 
     @cached_property
     def counts(self) -> tuple[int, ...]:
-        """The number of time points, then of blocks along each spatial axis."""
-        return (self.times, *(-(-n // b) for n, b in zip(self.shape, self.block, strict=True)))
+        """The number of time points, followed by the number of blocks along each spatial axis."""
+        return (self.times, *map(_divide_up, self.shape, self.block))
 
     @property
     def count(self) -> int:
+        """The number of blocks."""
         return math.prod(self.counts)
 
     def cell(self, index: int) -> tuple[int, ...]:
-        """The time point, then the block's number along each spatial axis."""
+        """Return the cell of the block with this index."""
         return tuple(map(int, np.unravel_index(index, self.counts)))
 
     def index(self, cell: tuple[int, ...]) -> int:
+        """Return the index of the block in this cell."""
         index = 0
-        for at, count in zip(cell, self.counts, strict=True):
-            index = index * count + at
+        for position, count in zip(cell, self.counts, strict=True):
+            index = index * count + position
         return index
 
     def roi(self, index: int, halo: tuple[int, ...] | None = None) -> Roi:
-        """A block's voxels, with `halo` clipped at the volume's border."""
-        spans = list(zip(self.cell(index)[1:], self.block, self._halo(halo), self.shape, strict=True))
-        begin = [max(c * b - h, 0) for c, b, h, _ in spans]
-        end = [min((c + 1) * b + h, n) for c, b, h, n in spans]
-        return Roi(begin, [e - b for b, e in zip(begin, end, strict=True)])
+        """Return the voxels of a block and its `halo`, clipped at the border of the volume."""
+        if halo is None:
+            halo = (0,) * len(self.shape)
+        offset = []
+        shape = []
+        for position, size, reach, length in zip(
+            self.cell(index)[1:], self.block, halo, self.shape, strict=True
+        ):
+            begin = max(position * size - reach, 0)
+            end = min((position + 1) * size + reach, length)
+            offset.append(begin)
+            shape.append(end - begin)
+        return Roi(offset, shape)
 
     def shape_with_halo(self, halo: tuple[int, ...]) -> tuple[int, ...]:
         """Return the shape of the largest block with its halo."""
@@ -68,25 +86,23 @@ class Grid:
         return tuple(np.minimum(padded, self.shape).tolist())
 
     def touched(self, index: int, halo: tuple[int, ...]) -> list[int]:
-        """The blocks that a block and its halo overlap."""
-        time, *cell = self.cell(index)
-        reach = [-(-h // b) for h, b in zip(halo, self.block, strict=True)]
-        spans = [
-            range(max(c - r, 0), min(c + r + 1, n))
-            for c, r, n in zip(cell, reach, self.counts[1:], strict=True)
-        ]
-        return [self.index((time, *near)) for near in itertools.product(*spans)]
+        """Return the indices of the blocks that a block and its halo overlap."""
+        time, *positions = self.cell(index)
+        ranges = []
+        for position, size, reach, count in zip(positions, self.block, halo, self.counts[1:], strict=True):
+            neighbours = _divide_up(reach, size)
+            ranges.append(range(max(position - neighbours, 0), min(position + neighbours + 1, count)))
+        return [self.index((time, *near)) for near in itertools.product(*ranges)]
 
     def overhead(self, halo: tuple[int, ...]) -> float:
-        """Voxels read for each voxel written."""
+        """Return the number of voxels that are read for each voxel that is written."""
         ratio = 1.0
-        for n, b, h in zip(self.shape, self.block, halo, strict=True):
-            begin = np.arange(0, n, b)
-            ratio *= float((np.minimum(begin + b + h, n) - np.maximum(begin - h, 0)).sum()) / n
+        for length, size, reach in zip(self.shape, self.block, halo, strict=True):
+            starts = np.arange(0, length, size)
+            read_begins = np.maximum(starts - reach, 0)
+            read_ends = np.minimum(starts + size + reach, length)
+            ratio *= float((read_ends - read_begins).sum()) / length
         return ratio
-
-    def _halo(self, halo: tuple[int, ...] | None) -> tuple[int, ...]:
-        return (0,) * len(self.shape) if halo is None else halo
 
 
 def default_block(
@@ -95,9 +111,9 @@ def default_block(
     step: tuple[int, ...] | None = None,
     voxels: int = BLOCK_VOXELS,
 ) -> tuple[int, ...]:
-    """A block of about `voxels`, large beside its halo, and a multiple of `step`.
+    """Return a block of about `voxels` that is large beside its halo, and a multiple of `step`.
 
-    Without `step` it is a multiple of the source's chunks, unless that would make it huge.
+    Without `step`, it is a multiple of the volume's chunks, unless that would make it huge.
     """
     shape = meta.spatial_shape
     halo = halo or (0,) * len(shape)
@@ -105,22 +121,30 @@ def default_block(
         return _grow(step, shape, halo, voxels)
     if meta.chunks is not None:
         block = _grow(meta.chunks, shape, halo, voxels)
-        if math.prod(block) <= max(_LARGEST_DEFAULT // 2, voxels):
+        if math.prod(block) <= max(_LARGE_BLOCK_VOXELS // 2, voxels):
             return block
-    return _grow((32,) * len(shape), shape, halo, voxels)
+    return _grow((_DEFAULT_STEP,) * len(shape), shape, halo, voxels)
 
 
 def _grow(
     step: tuple[int, ...], shape: tuple[int, ...], halo: tuple[int, ...], voxels: int
 ) -> tuple[int, ...]:
+    """Start with `step`, and double the shortest axis until the block is large enough."""
     block = list(map(min, step, shape))
-    while growing := [a for a, n in enumerate(shape) if block[a] < n]:
+    while True:
+        can_grow = [axis for axis, length in enumerate(shape) if block[axis] < length]
         size = math.prod(block)
-        thin = [a for a in growing if block[a] < 2 * halo[a]]
-        if size < _LARGEST_DEFAULT:
-            thin = thin or [a for a in growing if block[a] < 6 * halo[a]]
-        if not thin and size * 1.5 > voxels:
-            break
-        axis = min(thin or growing, key=lambda a: (block[a], -a))
-        block[axis] = min(2 * block[axis], shape[axis])
-    return tuple(block)
+        # Along a thin axis, most of what a block reads would be halo.
+        thin = [axis for axis in can_grow if block[axis] < 2 * halo[axis]]
+        if not thin and size < _LARGE_BLOCK_VOXELS:
+            thin = [axis for axis in can_grow if block[axis] < 6 * halo[axis]]
+        large_enough = not thin and size * 1.5 > voxels
+        if large_enough or not can_grow:
+            return tuple(block)
+        # Of equally short axes, the last one grows first.
+        shortest = min(reversed(thin or can_grow), key=block.__getitem__)
+        block[shortest] = min(2 * block[shortest], shape[shortest])
+
+
+def _divide_up(number: int, divisor: int) -> int:
+    return -(-number // divisor)

@@ -1,52 +1,53 @@
-"""Operations: the stages that make one output."""
+"""Operations: each makes its outputs from its inputs, in a list of stages."""
 
 from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
 
-from volproc import checks
 from volproc.errors import InputError, StaleOutput
-from volproc.graph.destination import Destination, VolumeDestination
-from volproc.graph.grid import Grid, default_block
-from volproc.graph.recipe.description import describe, differences
+from volproc.graph import run_state
+from volproc.graph.recipe.comparison import differences
+from volproc.graph.recipe.description import describe
 from volproc.graph.result import Result
-from volproc.graph.volume import Volume
+from volproc.graph.stage import Stage
 from volproc.storage.manifest import Manifest, Recipe
-from volproc.storage.meta import Meta
-from volproc.storage.options import Storage
-from volproc.storage.reader import Reader
-from volproc.storage.zarr_n5.image_output import ImageOutput
-
-if TYPE_CHECKING:
-    from volproc.graph.stage import Stage
+from volproc.storage.output import Output
 
 
 class Operation(ABC):
-    """Makes one output from its inputs.
+    """Makes one or more outputs from its inputs.
 
-    The constructor checks arguments and touches nothing. The run pickles the operation after
-    `preflight`; the driver and each worker then call `stages` for themselves, and must agree.
+    A subclass sets `name` and writes `stages`. Its constructor checks the arguments and touches nothing.
+    A run pickles the operation after `preflight`. The driver and each worker then call `stages` for
+    themselves, and must get the same ones.
+
+    The outputs of one operation are finished together, and share the work folder of the first.
     """
 
-    name: str
-    renews = False  # true if nobody asked for the output, so that it is redone when stale and never refused
+    name: str  # stored in the manifest
+    # True for an operation that a run adds by itself. When it is stale, it is redone instead of refused.
+    automatic = False
 
-    def __init__(self, destination: Destination, inputs: Mapping[str, Result | None]) -> None:
-        self.destination = destination
+    def __init__(self, outputs: Sequence[Output], inputs: Mapping[str, Result | None]) -> None:
+        self.outputs = list(outputs)
         self.inputs = {name: result for name, result in inputs.items() if result is not None}
-        self.record: Manifest | None = None  # set by the run
-        self.drawn: Recipe = {}  # as the last run described the stages, which its plan keeps
-        self.pinned: Recipe = {}  # for a plan that is loaded: those descriptions, while they hold
-        destination.check(self.input_paths())
+        self._finished_manifest: Manifest | None = None
+        input_paths = [path for result in self.inputs.values() for path in result.stores()]
+        for output in self.outputs:
+            output.check(input_paths)
+
+    # What a subclass writes or may override.
 
     @abstractmethod
     def stages(self) -> list[Stage]:
-        """New stage objects, in order, with distinct names. This reads no voxels.
+        """Return new stage objects, in order, with distinct names. This must read no voxels.
 
-        Each stage waits for the whole of the one before it, unless it `follows` that one.
+        Each stage waits until the one before it is finished, unless it `follows` that one.
         """
 
     def preflight(self) -> None:
@@ -54,102 +55,141 @@ class Operation(ABC):
         return None
 
     def notes(self) -> list[str]:
-        """What the plan and the run tell the user beforehand, such as a guess that picked a method."""
+        """Return what the user is told before the run, such as a guess that picked a method."""
         return []
 
-    def restart(self) -> None:
-        """On the driver, before finished blocks are redone: take down what was published."""
-        return None
-
-    @abstractmethod
     def finish(self, stages: Sequence[Stage]) -> list[str]:
-        """On the driver, when all blocks are done: publish the output, and return its findings.
+        """On the driver, when all blocks are done: publish the outputs, and return the findings.
 
-        A kill may make it run twice.
+        Findings are short remarks for the user, such as "58 objects". After a kill this may run again.
         """
-
-    def settled(self) -> bool:
-        """Whether the geometry is final, and no longer an estimate."""
-        return all(before.settled() for before in self.upstream())
-
-    def upstream(self) -> Iterator[Operation]:
-        return (result.operation for result in self.inputs.values() if result.operation is not None)
-
-    def input_paths(self) -> list[str]:
-        return [store for result in self.inputs.values() for store in result.stores()]
-
-    def recipe(self, stages: Sequence[Stage]) -> Recipe:
-        recipe = {
-            stage.name: describe(stage.full_recipe(), self, self.pinned.get(stage.name)) for stage in stages
-        }
-        return {"output": self.destination.layout, **recipe}
-
-    def made(self) -> dict[str, Any]:
-        """The identity of the output."""
-        record = self.record or self.destination.read_manifest()
-        return record.identity() if record else {"id": None}
-
-    def finished(self) -> bool:
-        """Whether the complete output is there. During a run, it must be that run's."""
-        stored = self.destination.read_manifest()
-        return stored is not None and stored.complete and stored.identity() == self.made()
-
-    def require_finished(self) -> None:
-        path, stored = self.destination.path, self.destination.read_manifest()
-        if stored is None:
-            raise InputError(f"{path} has not been computed yet: pass it to vp.run first")
-        stored.require_complete(path)
-        if self.record is None or self.record.identity() != stored.identity():
-            changes = differences(stored.recipe or {}, self.recipe(self.stages()))
-            if changes:
-                raise StaleOutput(f"{path} was made by another recipe: {'; '.join(changes)}")
-            self.record = stored
-
-
-class VolumeOperation(Operation):
-    """An operation that writes a volume. It is the origin of the `Volume` that it returns."""
-
-    def __init__(
-        self, out: str | os.PathLike[str], storage: Storage | None, inputs: Mapping[str, Result | None]
-    ) -> None:
-        self.output = ImageOutput(out, storage)
-        super().__init__(VolumeDestination(self.output), inputs)
-
-    @abstractmethod
-    def levels(self) -> list[Meta]:
-        """The levels that the stages write, each with the chunks that `ImageOutput.fit` gave it."""
-
-    def result(self) -> Volume:
-        """The lazy volume. Planning once here finds what is wrong with the arguments."""
-        self.levels()
-        self.stages()
-        return Volume(self)
-
-    def restart(self) -> None:
-        self.output.unpublish()
-
-    def finish(self, stages: Sequence[Stage]) -> list[str]:
-        self.output.publish(self.levels())
+        written = [volume for stage in stages for volume in stage.outputs]
+        origins = {volume.origin.output: volume.origin for volume in written}
+        for output, origin in origins.items():
+            assert output is not None
+            output.publish(origin.levels())
         return []
+
+    def shape_is_known(self) -> bool:
+        """Return False while the shape of the outputs is an estimate, as before tiles are registered."""
+        return all(operation.shape_is_known() for operation in self.upstream())
+
+    @staticmethod
+    def extra_operations(operations: Sequence[Operation]) -> list[Operation]:
+        """Return the operations that a run of `operations` must add by itself.
+
+        A run calls each distinct version of this hook once, with all its operations.
+        """
+        return []
+
+    # The operation's place in the graph, and its recipe.
 
     @property
     def path(self) -> str:
-        return self.output.path
+        """The path of the first output, by which messages name the operation."""
+        return self.outputs[0].path
+
+    def upstream(self) -> list[Operation]:
+        """Return the operations that make the inputs."""
+        producers = map(operation_of, self.inputs.values())
+        return [operation for operation in producers if operation is not None]
+
+    def recipe(self, stages: Sequence[Stage]) -> Recipe:
+        """Return the recipe of each of the operation's `stages`, and that of the outputs."""
+        recipe = {"output": self.output_recipe()}
+        for stage in stages:
+            recipe[stage.name] = self.describe(stage, stage.full_recipe())
+        return recipe
+
+    def describe(self, stage: Stage, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return `values`, which are part of the recipe of `stage`, as JSON."""
+        saved_recipe = run_state.current().saved_recipes.get(self, {})
+        return describe(values, self, saved_recipe.get(stage.name))
+
+    def output_recipe(self) -> dict[str, Any]:
+        """Return the settings that cannot change without replacing the outputs."""
+        formats = [output.format for output in self.outputs if output.format is not None]
+        return {"format": ", ".join(formats)} if formats else {}
+
+    # What is stored.
+
+    def work_folder(self, workdir: str | None) -> Path:
+        return self.outputs[0].work_folder(workdir)
+
+    def read_manifest(self, workdir: str | None) -> Manifest | None:
+        """Return one manifest for all outputs. Return None if none is begun, or any holds foreign data."""
+        found = []
+        for output in self.outputs:
+            manifest = output.read_manifest(workdir)
+            if manifest is not None:
+                found.append(manifest)
+            elif output.exists():
+                return None
+        if not found:
+            return None
+        first = found[0]
+        from_one_run = all(manifest.identity() == first.identity() for manifest in found)
+        if len(found) < len(self.outputs) or not from_one_run:
+            return replace(first, complete=False, tokens={})  # so all stages start over
+        return replace(first, complete=all(manifest.complete for manifest in found))
+
+    def write_manifest(self, manifest: Manifest, workdir: str | None) -> None:
+        """Store `manifest` with each output. The later ones also get the path to the first."""
+        first, *others = self.outputs
+        first.write_manifest(replace(manifest, lead=None), workdir)
+        for output in others:
+            remote = "://" in first.path or "://" in output.path
+            lead = first.path if remote else os.path.relpath(first.path, output.path)
+            output.write_manifest(replace(manifest, lead=lead), workdir)
+
+    def delete_outputs(self, workdir: str | None) -> None:
+        for output in self.outputs:
+            output.delete(workdir)
+
+    # Whether what is stored is this operation's result.
 
     @property
-    def operation(self) -> Operation:
-        return self
+    def manifest(self) -> Manifest | None:
+        """The manifest that the outputs should have: the current run's, or else the remembered one."""
+        return run_state.current().manifests.get(self, self._finished_manifest)
 
-    def open(self, level: int) -> Reader:
-        return self.output.open_level(level, self.levels()[level])
+    @property
+    def workdir(self) -> str | None:
+        """Where the work folder is: as the current run has it, or else as remembered."""
+        remembered = self._finished_manifest.workdir if self._finished_manifest else None
+        return run_state.current().workdirs.get(self, remembered)
 
-    def identity(self, level: int) -> dict[str, Any]:
-        return self.made() | {"level": level}
+    def remember_finished(self, manifest: Manifest) -> None:
+        """Note that the complete outputs with `manifest` match the recipe, so reading need not check."""
+        self._finished_manifest = replace(manifest, workdir=self.workdir)
+
+    def forget_finished(self) -> None:
+        self._finished_manifest = None
+
+    def output_id(self) -> dict[str, Any]:
+        """Return what stands for the outputs in the recipes of later operations."""
+        manifest = self.manifest or self.read_manifest(self.workdir)
+        return manifest.identity() if manifest else {"id": None}
+
+    def is_finished(self) -> bool:
+        """Return whether complete outputs are stored. During a run, they must be that run's."""
+        stored = self.read_manifest(self.workdir)
+        return stored is not None and stored.complete and stored.identity() == self.output_id()
+
+    def require_finished(self) -> None:
+        """Raise an error unless complete outputs are stored, and were made by this recipe."""
+        stored = self.read_manifest(self.workdir)
+        if stored is None:
+            raise InputError(f"{self.path} has not been computed yet: pass it to vp.run first")
+        stored.require_complete(self.path)
+        if self.manifest is not None and self.manifest.identity() == stored.identity():
+            return
+        changes = differences(stored.recipe or {}, self.recipe(self.stages()))
+        if changes:
+            raise StaleOutput(f"{self.path} was made by another recipe: {'; '.join(changes)}")
+        self.remember_finished(stored)
 
 
-def grid_for(source: Volume, output: ImageOutput, block: Any, halo: tuple[int, ...] | None = None) -> Grid:
-    """Blocks over `source`: the user's `block`, or a default that suits both ends."""
-    meta = source.meta
-    if block is None:
-        return Grid.over(meta, default_block(meta, halo, output.step(meta)))
-    return Grid.over(meta, checks.per_axis("block", block, meta.spatial_axes, source, minimum=1))
+def operation_of(result: Result) -> Operation | None:
+    """Return the operation that makes `result`, or None if it is an input."""
+    return cast("Operation | None", result.operation)

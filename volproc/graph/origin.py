@@ -1,63 +1,83 @@
-"""Inputs, and what stands for them in a recipe."""
+"""Origins: where the levels of a volume come from, which is either an input or an output."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from volproc.errors import InputError
+from volproc.graph import run_state
+from volproc.graph.result import Producer, Result
 from volproc.storage.meta import Meta
 from volproc.storage.reader import Reader
+from volproc.storage.zarr_n5.added_levels import AddedLevels
+from volproc.storage.zarr_n5.image_output import ImageOutput
 
-_SAMPLED: ContextVar[set[tuple[Stored, int]] | None] = ContextVar("sampled", default=None)
-
-
-@contextmanager
-def sampling_once() -> Iterator[None]:
-    """For a run: each input is read for its identity once, however many recipes ask."""
-    token = _SAMPLED.set(set())
-    try:
-        yield
-    finally:
-        _SAMPLED.reset(token)
+VolumeOutput = ImageOutput | AddedLevels
 
 
-class Stored:
-    """The levels of an input."""
+class Origin(ABC):
+    """All levels of one image, finest first."""
 
-    operation = None
+    path: str | None
+    output: VolumeOutput | None = None  # where stages write the levels; None for an input
 
-    def __init__(self, sources: Sequence[Reader]) -> None:
-        self._sources = sources
-        self.path = sources[0].path
-        self._seen: dict[int, dict[str, Any]] = {}
+    @property
+    def operation(self) -> Producer | None:
+        """The operation that writes the levels. None for an input."""
+        return None
+
+    @abstractmethod
+    def levels(self) -> Sequence[Meta]:
+        """Return the shape, type and placement of each level."""
+
+    @abstractmethod
+    def open(self, level: int) -> Reader:
+        """Return a reader of one level."""
+
+    @abstractmethod
+    def identity(self, level: int) -> dict[str, Any]:
+        """Return what stands for one level in a recipe."""
+
+
+class InputOrigin(Origin):
+    """An image that is stored already, or an array in memory."""
+
+    def __init__(self, readers: Sequence[Reader]) -> None:
+        self._readers = readers
+        self.path = readers[0].path
 
     def levels(self) -> Sequence[Meta]:
-        return [source.meta for source in self._sources]
+        return [reader.meta for reader in self._readers]
 
     def open(self, level: int) -> Reader:
-        return self._sources[level]
+        return self._readers[level]
 
     def identity(self, level: int) -> dict[str, Any]:
-        sampled = _SAMPLED.get()
-        if sampled is None or (self, level) not in sampled:
-            self._seen[level] = self._identity(level)
-        if sampled is not None:
-            sampled.add((self, level))
-        return dict(self._seen[level])
+        taken = run_state.current().input_identities
+        if (self, level) not in taken:
+            taken[self, level] = self._take_identity(level)
+        return dict(taken[self, level])
 
     def changed(self) -> bool:
-        """Whether a level differs from when its identity was last taken."""
-        return self.path is not None and any(self._identity(n) != seen for n, seen in self._seen.items())
+        """Return whether a stored level differs from when the current run took its identity."""
+        if self.path is None:
+            return False
+        taken = run_state.current().input_identities
+        levels = [level for level in range(len(self._readers)) if (self, level) in taken]
+        return any(self._take_identity(level) != taken[self, level] for level in levels)
 
-    def _identity(self, level: int) -> dict[str, Any]:
-        source = self._sources[level]
-        if (stored := source.manifest()) is not None:
-            order = source.stored_axes
-            read_as = {} if order == source.meta.axes else {"read as": order}
-            return stored.identity() | {"level": source.level, **read_as}
-        meta = source.meta
+    def _take_identity(self, level: int) -> dict[str, Any]:
+        """An image that volproc made counts by its id. Any other counts by its metadata and content."""
+        reader = self._readers[level]
+        meta = reader.meta
+        manifest = reader.manifest()
+        if manifest is not None:
+            identity = manifest.identity() | {"level": reader.level}
+            if reader.stored_axes != meta.axes:
+                identity["read as"] = reader.stored_axes
+            return identity
         return {
             "shape": meta.shape,
             "dtype": meta.dtype.name,
@@ -65,5 +85,67 @@ class Stored:
             "voxel_size": meta.voxel_size,
             "translation": meta.translation,
             "unit": meta.unit,
-            "content": source.identity(),
+            "content": reader.identity(),
         }
+
+
+class OutputOrigin(Origin):
+    """An image that stages write. Every writable volume has an origin of this type.
+
+    Parameters
+    ----------
+    output
+        Where the levels are stored.
+    plan_levels
+        Returns the levels. It is called each time, since they may depend on results still to be computed.
+    operation
+        The operation that owns the output. A volume from `Volume.like` has none until a stage claims it.
+    base
+        For levels that are added in place: the image's own levels, which come before them.
+    template
+        For a volume from `Volume.like`: the volume whose grid it has.
+    """
+
+    output: VolumeOutput
+
+    def __init__(
+        self,
+        output: VolumeOutput,
+        plan_levels: Callable[[], Sequence[Meta]],
+        operation: Producer | None = None,
+        *,
+        base: Origin | None = None,
+        template: Result | None = None,
+    ) -> None:
+        self.output = output
+        self.path = output.path
+        self.plan_levels = plan_levels
+        self.base = base
+        self.template = template
+        self._operation = operation
+
+    @property
+    def operation(self) -> Producer:
+        if self._operation is None:
+            raise InputError(f"no stage lists {self.path} among its outputs")
+        return self._operation
+
+    def claim(self, operation: Producer, plan_levels: Callable[[], Sequence[Meta]]) -> None:
+        """Give a volume from `Volume.like` to the operation that will write it."""
+        if self._operation is not None:
+            raise InputError(f"{self.path} is the output of another stage already")
+        self._operation = operation
+        self.plan_levels = plan_levels
+
+    def levels(self) -> Sequence[Meta]:
+        return self.plan_levels()
+
+    def open(self, level: int) -> Reader:
+        if self.base is not None and level < len(self.base.levels()):
+            return self.base.open(level)
+        return self.output.open_level(level, self.levels()[level])
+
+    def identity(self, level: int) -> dict[str, Any]:
+        if self.base is not None and level < len(self.base.levels()):
+            return self.base.identity(level)
+        return self.operation.output_id() | {"level": level}

@@ -1,12 +1,18 @@
-"""What operations take and return."""
+"""Results: what operations take and return."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from volproc.graph.operation import Operation
+
+class Producer(Protocol):
+    """The methods of `Operation` that a result calls. Operations import results, not the reverse."""
+
+    def output_id(self) -> dict[str, Any]: ...
+    def shape_is_known(self) -> bool: ...
+    def is_finished(self) -> bool: ...
+    def require_finished(self) -> None: ...
 
 
 class Result(ABC):
@@ -15,29 +21,29 @@ class Result(ABC):
     @property
     @abstractmethod
     def path(self) -> str | None:
-        """Where it is or will be stored; None for an array in memory."""
+        """Where the result is or will be stored. None for an array in memory."""
 
     @property
     @abstractmethod
-    def operation(self) -> Operation | None:
-        """The operation that makes it; None for an input."""
+    def operation(self) -> Producer | None:
+        """The operation that makes the result. None for an input."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
-        """What stands for it in the recipe of whatever reads it."""
+        """Return what stands for the result in the recipe of an operation that reads it."""
 
     def stores(self) -> list[str]:
-        """All that reading it reads, and that no output may replace."""
+        """Return the paths that reading the result reads. No output may replace one of them."""
         return [] if self.path is None else [self.path]
 
     def require_finished(self) -> None:
-        """Raise unless it can be read."""
+        """Raise an error unless the result can be read."""
         if self.operation is not None:
             self.operation.require_finished()
 
     def changed(self) -> bool:
-        """Whether what is stored is no longer what a run has taken it for."""
-        return self.operation is not None and not self.operation.finished()
+        """Return whether the stored result has changed since the current run began to use it."""
+        return self.operation is not None and not self.operation.is_finished()
 
     def __str__(self) -> str:
         return self.path or "the array"

@@ -1,8 +1,8 @@
-"""A channel, time point or region of a volume, and calibration that the user gives it."""
+"""Views: a channel, time point or region of a volume, and the calibration that the user gives it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from volproc import checks
-from volproc.algorithms.boxes import Box
+from volproc.algorithms.boxes import Box, box_of, shape_of
 from volproc.errors import InputError
 from volproc.storage.meta import Meta
 from volproc.storage.reader import Reader
@@ -19,11 +19,11 @@ from volproc.storage.units import normalise_unit, unit_ratio
 
 @dataclass(frozen=True)
 class View:
-    """The checked options of one `open` call."""
+    """The checked options of one call of `open`. None means that an option was not given."""
 
     channel: int | None = None
     time: int | None = None
-    roi: tuple[tuple[int, int], ...] | None = None
+    roi: tuple[tuple[int, int], ...] | None = None  # a start and a stop for each spatial axis
     voxel_size: tuple[float, ...] | None = None
     translation: tuple[float, ...] | None = None
     unit: str | None = None  # "" takes the unit away
@@ -31,25 +31,32 @@ class View:
 
     @classmethod
     def checked(cls, meta: Meta, owner: object, **given: Any) -> View:
+        """Check the `given` options against a volume with `meta`. Errors name it as `owner`."""
         axes = meta.spatial_axes
-        check = {
-            "channel": lambda value: _channel(value, meta, owner),
-            "time": lambda value: _position("time", value, meta.n_times, owner),
-            "roi": lambda value: _roi(value, meta, owner),
-            "voxel_size": lambda v: checks.reals_per_axis("voxel_size", v, axes, owner, positive=True),
+        check_option = {
+            "channel": lambda value: _checked_channel(value, meta, owner),
+            "time": lambda value: _checked_index("time", value, meta.n_times, owner),
+            "roi": lambda value: _checked_roi(value, meta, owner),
+            "voxel_size": lambda value: checks.reals_per_axis(
+                "voxel_size", value, axes, owner, positive=True
+            ),
             "translation": lambda value: checks.reals_per_axis("translation", value, axes, owner),
             "unit": lambda value: normalise_unit(value) or "",
             "labels": bool,
         }
-        options: dict[str, Any] = {k: check[k](value) for k, value in given.items() if value is not None}
+        options: dict[str, Any] = {}
+        for name, value in given.items():
+            if value is not None:
+                options[name] = check_option[name](value)
         return cls(**options)
 
     def options(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}
+        """Return the options that were given."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
     def meta(self, meta: Meta) -> Meta:
-        """What a volume with `meta` looks like through this view."""
-        meta = self._calibrated(meta)
+        """Return what a volume with `meta` looks like through this view."""
+        meta = self._calibrate(meta)
         if self.labels is not None:
             meta = replace(meta, labels=self.labels)
         if self.roi is not None:
@@ -57,90 +64,97 @@ class View:
             translation = meta.translation + begin * meta.voxel_size
             meta = replace(meta.with_spatial_shape(end - begin), translation=tuple(translation.tolist()))
         if self.channel is not None and "c" in meta.axes:
-            shown = meta.channels and (meta.channels[self.channel],)
-            meta = replace(meta.with_channels(None), channels=shown)
+            display_settings = (meta.channels[self.channel],) if meta.channels else meta.channels
+            meta = replace(meta.with_channels(None), channels=display_settings)
         if self.time is not None and "t" in meta.axes:
             meta = replace(meta, axes=meta.axes[1:], shape=meta.shape[1:])
         return meta
 
     def for_level(self, fine: Meta, coarse: Meta) -> View:
-        """This view of the level `fine`, carried over to the level `coarse`."""
+        """Return this view, which was made for the level `fine`, as it applies to the level `coarse`."""
         if self.voxel_size is None and self.translation is None:
             return self
-        seen = self._calibrated(fine)
-        scale = np.divide(seen.voxel_size, fine.voxel_size)
-        translation = np.add(seen.translation, np.subtract(coarse.translation, fine.translation) * scale)
-        voxel_size = tuple(np.multiply(coarse.voxel_size, scale).tolist())
-        return replace(self, voxel_size=voxel_size, translation=tuple(translation.tolist()))
+        calibrated = self._calibrate(fine)
+        scale = np.divide(calibrated.voxel_size, fine.voxel_size)
+        shift = np.subtract(coarse.translation, fine.translation) * scale
+        translation = np.add(calibrated.translation, shift)
+        voxel_size = np.multiply(coarse.voxel_size, scale)
+        return replace(self, voxel_size=tuple(voxel_size.tolist()), translation=tuple(translation.tolist()))
 
-    def _calibrated(self, meta: Meta) -> Meta:
+    def _calibrate(self, meta: Meta) -> Meta:
         if self.unit is not None:
-            # Numbers that the file states in another unit are converted, never relabelled.
+            # Numbers that the file gives in another unit are converted, never relabelled.
             ratio = unit_ratio(meta.unit, self.unit or None)
             meta = replace(
                 meta,
                 unit=self.unit or None,
                 voxel_size=tuple(size * ratio for size in meta.voxel_size),
-                translation=tuple(at * ratio for at in meta.translation),
+                translation=tuple(position * ratio for position in meta.translation),
             )
         if self.voxel_size is not None:
-            moved = meta.translation
-            if not meta.calibrated:  # then the file's translation counts voxels of level 0
-                moved = tuple(np.multiply(moved, np.divide(self.voxel_size, meta.voxel_size)).tolist())
-            meta = replace(meta, voxel_size=self.voxel_size, translation=moved, calibrated=True)
+            translation = meta.translation
+            if not meta.calibrated:  # then the file's translation counts voxels, and scales with them
+                scale = np.divide(self.voxel_size, meta.voxel_size)
+                translation = tuple(np.multiply(translation, scale).tolist())
+            meta = replace(meta, voxel_size=self.voxel_size, translation=translation, calibrated=True)
         if self.translation is not None:
             meta = replace(meta, translation=self.translation)
         return meta
 
 
 class ViewReader(Reader):
-    """A source seen through a view."""
+    """Reads through a view from another reader."""
 
-    def __init__(self, source: Reader, view: View) -> None:
-        meta = view.meta(source.meta)
-        super().__init__(source.path, meta, meta.axes)
-        self.level = source.level
-        self._source = source
+    def __init__(self, reader: Reader, view: View) -> None:
+        meta = view.meta(reader.meta)
+        super().__init__(reader.path, meta, meta.axes)
+        self.level = reader.level
+        self._reader = reader
         self._view = view
 
     def connect(self) -> Reader:
-        return self._source
+        return self._reader
 
     def read(self, index: Box) -> NDArray[Any]:
-        wanted = dict(zip(self.meta.axes, index, strict=True))
-        for axis, at in (("c", self._view.channel), ("t", self._view.time)):
-            if at is not None:
-                wanted[axis] = slice(at, at + 1)
-        for axis, (begin, _) in zip(self.meta.spatial_axes, self._view.roi or (), strict=False):
-            wanted[axis] = slice(wanted[axis].start + begin, wanted[axis].stop + begin)
-        data = self._source.read(tuple(wanted[axis] for axis in self._source.meta.axes))
-        return data.reshape([part.stop - part.start for part in index])
+        view = self._view
+        by_axis = dict(zip(self.meta.axes, index, strict=True))
+        if view.channel is not None:
+            by_axis["c"] = slice(view.channel, view.channel + 1)
+        if view.time is not None:
+            by_axis["t"] = slice(view.time, view.time + 1)
+        if view.roi is not None:
+            for axis, (offset, _) in zip(self.meta.spatial_axes, view.roi, strict=True):
+                by_axis[axis] = slice(by_axis[axis].start + offset, by_axis[axis].stop + offset)
+        data = self._reader.read(tuple(by_axis[axis] for axis in self._reader.meta.axes))
+        return data.reshape(shape_of(index))
 
     def identity(self) -> str:
-        return self._source.identity()
+        return self._reader.identity()
 
 
-def _position(name: str, value: Any, count: int, owner: object) -> int:
-    position = checks.whole(name, value)
-    if position >= count:
-        raise InputError(f"{name}={position} is past the last of {owner}, which has {count} (counted from 0)")
-    return position
+def _checked_index(name: str, value: Any, count: int, owner: object) -> int:
+    index = checks.whole(name, value)
+    if index >= count:
+        raise InputError(f"{name}={index} is past the last of {owner}, which has {count} (counted from 0)")
+    return index
 
 
-def _channel(value: Any, meta: Meta, owner: object) -> int:
+def _checked_channel(value: Any, meta: Meta, owner: object) -> int:
+    """Return the index of a channel that is given by index or by name. Case counts only if it must."""
     if not isinstance(value, str):
-        return _position("channel", value, meta.n_channels, owner)
+        return _checked_index("channel", value, meta.n_channels, owner)
     names = [str(channel.get("label", "")) for channel in meta.channels or ()]
-    found = [i for i, name in enumerate(names) if name == value]
-    found = found or [i for i, name in enumerate(names) if name.casefold() == value.casefold()]
-    if len(found) != 1:
+    matches = [index for index, name in enumerate(names) if name == value]
+    if not matches:
+        matches = [index for index, name in enumerate(names) if name.casefold() == value.casefold()]
+    if len(matches) != 1:
         known = f"its channels are {', '.join(map(repr, names))}" if any(names) else "it names no channels"
         raise InputError(f"channel={value!r} does not pick one channel of {owner}: {known}. Give an index")
-    return found[0]
+    return matches[0]
 
 
-def _roi(value: Any, meta: Meta, owner: object) -> tuple[tuple[int, int], ...]:
-    parts = tuple(map(slice, value.begin, value.end)) if isinstance(value, Roi) else value
+def _checked_roi(value: Any, meta: Meta, owner: object) -> tuple[tuple[int, int], ...]:
+    parts = box_of(value) if isinstance(value, Roi) else value
     shape = meta.spatial_shape
     if not isinstance(parts, tuple | list) or not all(isinstance(part, slice) for part in parts):
         raise InputError(f"roi must be a tuple of slices or a funlib Roi, not {value!r}")
@@ -148,15 +162,16 @@ def _roi(value: Any, meta: Meta, owner: object) -> tuple[tuple[int, int], ...]:
         raise InputError(
             f"roi has {len(parts)} slices, but {owner} has {len(shape)} spatial axes ({meta.spatial_axes})"
         )
-    spans = []
-    for axis, part, n in zip(meta.spatial_axes, parts, shape, strict=True):
-        least = 0 if isinstance(value, Roi) else -n
-        ends = [checks.whole(f"roi along {axis}", e, least) for e in (part.start, part.stop) if e is not None]
-        begin, end, _ = slice(part.start, part.stop).indices(n)
-        if part.step not in (None, 1) or begin >= end or max(ends, default=0) > n:
+    roi = []
+    for axis, part, length in zip(meta.spatial_axes, parts, shape, strict=True):
+        lowest = 0 if isinstance(value, Roi) else -length  # only slices may count from the end
+        given_ends = [end for end in (part.start, part.stop) if end is not None]
+        ends = [checks.whole(f"roi along {axis}", end, lowest) for end in given_ends]
+        start, stop, _ = slice(part.start, part.stop).indices(length)
+        if part.step not in (None, 1) or start >= stop or max(ends, default=0) > length:
             raise InputError(
                 f"roi {part.start}:{part.stop} along {axis} must be a run of voxels, "
-                f"with step 1, within the {n} of {owner}"
+                f"with step 1, within the {length} of {owner}"
             )
-        spans.append((begin, end))
-    return tuple(spans)
+        roi.append((start, stop))
+    return tuple(roi)

@@ -1,18 +1,22 @@
-"""Volumes, stored or still to be made, and `open`."""
+"""Volumes, whether stored or still to be computed, and `open`."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from volproc import checks
+from volproc.algorithms.boxes import shape_of
 from volproc.errors import InputError
-from volproc.graph.origin import Stored
-from volproc.graph.result import Result
+from volproc.graph.indexing import split_index
+from volproc.graph.origin import InputOrigin, Origin, OutputOrigin
+from volproc.graph.result import Producer, Result
 from volproc.graph.view import View, ViewReader
 from volproc.storage.funlib_bridge import to_funlib
 from volproc.storage.meta import Meta
@@ -21,90 +25,118 @@ from volproc.storage.reader import Reader
 from volproc.storage.readers.opening import open_levels
 from volproc.storage.zarr_n5.image_output import ImageOutput
 
-if TYPE_CHECKING:
-    from volproc.graph.operation import Operation
-
-
-class Origin(Protocol):
-    """Where the levels of a volume come from: a file, an array or an operation."""
-
-    @property
-    def path(self) -> str | None: ...
-    @property
-    def operation(self) -> Operation | None: ...
-    def levels(self) -> Sequence[Meta]: ...
-    def open(self, level: int) -> Reader: ...
-    def identity(self, level: int) -> dict[str, Any]: ...
-
 
 class Volume(Result):
-    """An image or label volume. `vp.open` and the operations make them."""
+    """An image or a volume of labels, which may be far larger than memory.
+
+    `vp.open` and the operations return volumes. Index one with integers and slices to read a part of it.
+    Reading never computes: a result must go through `vp.run` first.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> volume = vp.open(np.arange(24, dtype="uint8").reshape(2, 3, 4), voxel_size=(2, 0.5, 0.5), unit="um")
+    >>> volume.axes, volume.shape, volume.voxel_size
+    ('zyx', (2, 3, 4), (2.0, 0.5, 0.5))
+    >>> volume[1, 0, :2]
+    array([12, 13], dtype=uint8)
+    """
 
     def __init__(self, origin: Origin, level: int = 0, views: tuple[View, ...] = ()) -> None:
-        self.origin, self.level, self.views = origin, level, views
+        self.origin = origin
+        self.level = level
+        self.views = views  # one for each call of `open` with options, in order
 
     @property
     def path(self) -> str | None:
+        """Where the volume is or will be stored. None for an array in memory."""
         return self.origin.path
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._final_meta().shape
+        """The length of each of `axes`."""
+        self._require_known_shape()
+        return self.meta.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the voxels."""
         return self.meta.dtype
 
     @property
     def axes(self) -> str:
-        """The volume's axes, in the order tczyx."""
+        """A letter for each axis, in the order tczyx."""
         return self.meta.axes
 
     @property
     def voxel_size(self) -> tuple[float, ...]:
+        """The size of a voxel along each spatial axis, in `unit`."""
         return self.meta.voxel_size
 
     @property
     def translation(self) -> tuple[float, ...]:
-        """The centre of voxel 0."""
-        return self._final_meta().translation
+        """The position of the centre of voxel 0 along each spatial axis, in `unit`."""
+        self._require_known_shape()
+        return self.meta.translation
 
     @property
     def unit(self) -> str | None:
+        """The unit of length, if one is known."""
         return self.meta.unit
 
     @property
     def is_labels(self) -> bool:
+        """Whether the values are object ids. If nobody said, it is true for bool and wide integers."""
         return self.meta.is_labels
 
     def read(self) -> NDArray[Any]:
-        """All voxels. An unfinished result raises; reading never computes."""
+        """Read all voxels into memory. For an unfinished result, this is an error.
+
+        Returns
+        -------
+        numpy.ndarray
+        """
         return self[...]
 
     def __getitem__(self, key: Any) -> NDArray[Any]:
         self.require_finished()
-        source = self.source()
-        index, steps = _bounds(key, source.meta.shape)
-        lengths = [part.stop - part.start for part in index]
-        return (source.read(index) if all(lengths) else np.empty(lengths, source.meta.dtype))[steps]
+        reader = self.source()
+        box, index_into_box = split_index(key, reader.meta.shape)
+        shape = shape_of(box)
+        data = np.empty(shape, reader.meta.dtype) if 0 in shape else reader.read(box)
+        return data[index_into_box]
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.read(), dtype)
 
     def boxes(self) -> list[tuple[slice, ...]]:
-        """The bounding box of each object of a segmentation, in id order: one slice for each axis."""
+        """Return the bounding boxes that `vp.segment` stored with its labels.
+
+        Returns
+        -------
+        list of tuple of slice
+            For each object in the order of the ids, one slice for each axis.
+        """
         self.require_finished()
-        whole = self.source().level == 0 and all(v.roi is None and v.time is None for v in self.views)
-        table = ImageOutput.at(self.path).read_table("boxes") if whole and self.path else None
+        is_cropped = any(view.roi is not None or view.time is not None for view in self.views)
+        table = None
+        if self.path and self.source().level == 0 and not is_cropped:
+            table = ImageOutput.at(self.path).read_table("boxes")
         if table is None:
             raise InputError(
-                f"{self} has no stored boxes: they cover the whole of level 0 of what vp.segment "
-                "wrote. vp.measure finds them for any labels"
+                f"{self} has no stored boxes: only the whole of level 0 of a result of vp.segment has them. "
+                "vp.measure finds them for any labels"
             )
-        return [tuple(map(slice, *box)) for box in table.tolist()]
+        return [tuple(map(slice, starts, stops)) for starts, stops in table.tolist()]
 
     def to_funlib(self) -> Any:
-        """This volume as a `funlib.persistence.Array`, for other daisy code."""
+        """Wrap the volume for other daisy code.
+
+        Returns
+        -------
+        funlib.persistence.Array
+        """
         self.require_finished()
         return to_funlib(self.source())
 
@@ -117,10 +149,30 @@ class Volume(Result):
         labels: bool | None = None,
         storage: Storage | None = None,
     ) -> Volume:
-        """A volume at `out` on this one's grid, to list among the outputs of a `vp.Stage`."""
-        from volproc.ops.custom import Draft  # which builds on this module
+        """Declare a new volume with this one's shape and calibration, as an output of a `vp.Stage`.
 
-        return Volume(Draft(self, out, dtype, channels, labels, storage))
+        Parameters
+        ----------
+        out : path or URL
+            Where the new volume will be stored.
+        dtype : numpy dtype, optional
+            Its type. By default, the type of this volume.
+        channels : int, optional
+            Its number of channels. By default, as many as this volume has.
+        labels : bool, optional
+            Whether its values are object ids.
+        storage : Storage, optional
+            Its format, chunks, shards and codec.
+
+        Returns
+        -------
+        Volume
+            To be listed among the `outputs` of one stage.
+        """
+        output = ImageOutput(out, storage)
+        plan_levels = partial(self._levels_like, dtype, channels, labels)
+        plan_levels()  # raises if an argument is wrong
+        return Volume(OutputOrigin(output, plan_levels, template=self))
 
     def __repr__(self) -> str:
         return f"<Volume {self}: {self.axes} {self.meta.shape} {self.dtype}>"
@@ -128,65 +180,82 @@ class Volume(Result):
     # What follows is for volproc's own operations.
 
     @property
-    def operation(self) -> Operation | None:
+    def operation(self) -> Producer | None:
         return self.origin.operation
 
     @property
     def meta(self) -> Meta:
-        """The geometry. It is an estimate while an operation before it is not settled."""
+        """The shape, type and placement. They are an estimate until the operation knows its shape."""
         meta = self.origin.levels()[self.level]
         for view in self.views:
             meta = view.meta(meta)
         return meta
 
     def source(self) -> Reader:
-        """A reader, whether or not the volume is finished."""
-        source = self.origin.open(self.level)
+        """Return a reader, whether or not the volume is finished."""
+        reader = self.origin.open(self.level)
         for view in self.views:
-            source = ViewReader(source, view)
-        return source
+            reader = ViewReader(reader, view)
+        return reader
 
     def levels(self) -> list[Volume]:
-        """This volume, then its coarser levels. A region of a volume has none."""
+        """Return this volume, followed by its coarser levels. A region of a volume has no coarser ones."""
         if any(view.roi is not None for view in self.views):
             return [self]
-        metas, found = self.origin.levels(), [self]
+        metas = self.origin.levels()
+        levels = [self]
         for level in range(self.level + 1, len(metas)):
-            fine, coarse, views = metas[self.level], metas[level], []
+            fine = metas[self.level]
+            coarse = metas[level]
+            coarse_views = []
             for view in self.views:
-                views.append(view.for_level(fine, coarse))
-                fine, coarse = view.meta(fine), views[-1].meta(coarse)
-            found.append(Volume(self.origin, level, tuple(views)))
-        return found
+                coarse_view = view.for_level(fine, coarse)
+                coarse_views.append(coarse_view)
+                fine = view.meta(fine)
+                coarse = coarse_view.meta(coarse)
+            levels.append(Volume(self.origin, level, tuple(coarse_views)))
+        return levels
 
     def identity(self) -> dict[str, Any]:
         identity = self.origin.identity(self.level)
-        if "id" in identity:  # one of ours, whose calibration the user may have mended since
+        made_by_volproc = "id" in identity
+        if made_by_volproc:
+            # The id does not change if the user corrects the stored calibration, so that counts too.
             meta = self.origin.levels()[self.level]
-            numbers = {"voxel_size": meta.voxel_size, "translation": meta.translation}
-            identity |= {key: [float(f"{x:.9g}") for x in values] for key, values in numbers.items()}
-            identity |= {"axes": meta.axes, "unit": meta.unit}
+            identity["voxel_size"] = _rounded(meta.voxel_size)
+            identity["translation"] = _rounded(meta.translation)
+            identity["axes"] = meta.axes
+            identity["unit"] = meta.unit
         for view in self.views:
-            identity |= {f"{key}'" if key in identity else key: v for key, v in view.options().items()}
+            for option, value in view.options().items():
+                key = f"{option}'" if option in identity else option
+                identity[key] = value
         return identity
 
     def require_finished(self) -> None:
         if self.operation is not None:
             self.operation.require_finished()
-        elif (stored := self.origin.open(self.level).manifest()) is not None:
-            stored.require_complete(self.path)
+            return
+        manifest = self.origin.open(self.level).manifest()
+        if manifest is not None:
+            manifest.require_complete(self.path)
 
     def stores(self) -> list[str]:
-        others = self.origin.open(0).other_stores if isinstance(self.origin, Stored) else ()
-        return [*super().stores(), *others]
+        if isinstance(self.origin, InputOrigin):
+            return [*super().stores(), *self.origin.open(0).other_stores]
+        return super().stores()
 
     def changed(self) -> bool:
-        return self.origin.changed() if isinstance(self.origin, Stored) else super().changed()
+        if isinstance(self.origin, InputOrigin):
+            return self.origin.changed()
+        return super().changed()
 
-    def _final_meta(self) -> Meta:
-        if self.operation is not None and not self.operation.settled():
+    def _levels_like(self, dtype: DTypeLike | None, channels: int | None, labels: bool | None) -> list[Meta]:
+        return [derived_meta(self.meta, dtype, channels, labels)]
+
+    def _require_known_shape(self) -> None:
+        if self.operation is not None and not self.operation.shape_is_known():
             raise InputError(f"the extent of {self} is not known until its layout is computed: call vp.run")
-        return self.meta
 
 
 def open(
@@ -207,22 +276,42 @@ def open(
 
     Parameters
     ----------
-    source
-        A path or URL, an array, or a `Volume`, finished or not.
-    level
-        The level of a multiscale image; 0 is the finest.
-    channel, time
-        Take one channel (by index or name) or one time point, and drop that axis.
-    roi
-        A region in voxels of `level`: a tuple of spatial slices, or a funlib `Roi`.
-    axes
-        The axes in the order in which they are stored, such as "yxc".
-    voxel_size, translation, unit
-        The calibration of `level`, in place of the file's. `translation` is the centre of voxel 0.
-    labels
+    source : path, URL, array or Volume
+        A file, a store, a folder or glob of slices, an array, or a volume that may be unfinished.
+    level : int
+        The level of a multiscale image. Level 0 is the finest.
+    channel : int or str, optional
+        Take one channel, by index or name, and drop the channel axis.
+    time : int, optional
+        Take one time point, and drop the time axis.
+    roi : tuple of slice or funlib.geometry.Roi, optional
+        Take a spatial region, in voxels of `level`.
+    axes : str, optional
+        The axes in the order in which they are stored, such as "yxc", in place of what the file says.
+    voxel_size : float or sequence of float, optional
+        The size of a voxel of `level`, in place of what the file says.
+    translation : float or sequence of float, optional
+        The position of the centre of voxel 0, in place of what the file says.
+    unit : str, optional
+        The unit of length. Sizes that the file gives in another unit are converted.
+    labels : bool, optional
         Whether the values are object ids.
-    pattern
-        For a folder of blocks: a regular expression that finds each block's place in its name.
+    pattern : str, optional
+        For a folder of blocks: a regular expression that finds each block's position in its name.
+
+    Returns
+    -------
+    Volume
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> np.save("stack.npy", np.zeros((2, 8, 64, 64), "uint16"))
+    >>> vp.open("stack.npy", axes="czyx").shape
+    (2, 8, 64, 64)
+    >>> vp.open("stack.npy", axes="czyx", channel=1, roi=np.s_[:4, :32, :32]).shape
+    (4, 32, 32)
     """
     if isinstance(source, Volume):
         if axes not in (None, source.axes) or pattern is not None:
@@ -231,39 +320,57 @@ def open(
     elif isinstance(source, Result):
         raise InputError(f"{source} is a {type(source).__name__.lower()}, but a volume is needed here")
     else:
-        sized = voxel_size is not None
-        volume = Volume(Stored(open_levels(source, axes=axes, pattern=pattern, recalibrated=sized)))
-    if checks.whole("level", level):
+        readers = open_levels(source, axes=axes, pattern=pattern, recalibrated=voxel_size is not None)
+        volume = Volume(InputOrigin(readers))
+
+    level = checks.whole("level", level)
+    if level > 0:
         levels = volume.levels()
         if level >= len(levels):
             raise InputError(f"{volume} has no level {level}: its last is {len(levels) - 1}")
-        volume = levels[int(level)]
-    placement = {"roi": roi, "voxel_size": voxel_size, "translation": translation, "unit": unit}
-    view = View.checked(volume.meta, volume, channel=channel, time=time, labels=labels, **placement)
+        volume = levels[level]
+
+    view = View.checked(
+        volume.meta,
+        volume,
+        channel=channel,
+        time=time,
+        labels=labels,
+        roi=roi,
+        voxel_size=voxel_size,
+        translation=translation,
+        unit=unit,
+    )
     if roi is not None:
-        volume._final_meta()
-    return Volume(volume.origin, volume.level, (*volume.views, view)) if view.options() else volume
+        volume._require_known_shape()
+    if not view.options():
+        return volume
+    return Volume(volume.origin, volume.level, (*volume.views, view))
 
 
-def _bounds(key: Any, shape: tuple[int, ...]) -> tuple[tuple[slice, ...], tuple[Any, ...]]:
-    """Split a numpy-style index into a box to read, and an index into that box."""
-    parts = list(key) if isinstance(key, tuple) else [key]
-    gap = next((i for i, part in enumerate(parts) if part is Ellipsis), len(parts))
-    parts = parts[:gap] + parts[gap + 1 :]
-    if len(parts) > len(shape):
-        raise IndexError(f"{len(parts)} indices for a volume of {len(shape)} axes")
-    parts[gap:gap] = [slice(None)] * (len(shape) - len(parts))
-    box: list[slice] = []
-    steps: list[slice | int] = []
-    for part, n in zip(parts, shape, strict=True):
-        if not isinstance(part, slice | int | np.integer):
-            raise IndexError(f"a volume takes integers and slices as indices, not {part!r}")
-        picked = range(n)[part]
-        if isinstance(picked, range):
-            low, high = sorted((picked[0], picked[-1])) if picked else (0, -1)
-            box.append(slice(low, high + 1))
-            steps.append(slice(None, None, picked.step))
-        else:
-            box.append(slice(picked, picked + 1))
-            steps.append(0)
-    return tuple(box), tuple(steps)
+def derived_meta(meta: Meta, dtype: DTypeLike | None, channels: int | None, labels: bool | None) -> Meta:
+    """Return `meta` with the type, number of channels and kind of values that the user asked for."""
+    if channels is not None:
+        count = checks.whole("channels", channels, 1)
+        meta = meta.with_channels(count if count > 1 else None)
+    if dtype is not None and _checked_dtype(dtype) != meta.dtype:
+        meta = replace(meta, dtype=_checked_dtype(dtype), labels=None)
+    if labels is not None:
+        meta = replace(meta, labels=labels)
+    return meta
+
+
+def _checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    refusal = InputError(f"dtype must be a bool, integer or float type, not {dtype!r}")
+    try:
+        native = np.dtype(dtype).newbyteorder("=")
+    except TypeError:
+        raise refusal from None
+    if native.kind not in "biuf":
+        raise refusal
+    return native
+
+
+def _rounded(numbers: Sequence[float]) -> list[float]:
+    """Drop the last digits, which change when a calibration is stored and read back."""
+    return [float(f"{number:.9g}") for number in numbers]

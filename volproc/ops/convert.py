@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from volproc.graph.block import Block, read_region, region_index
+from volproc.graph.block import Block
 from volproc.graph.grid import Grid, default_block
-from volproc.graph.operation import VolumeOperation
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, open
+from volproc.ops.volume_operation import VolumeOperation
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
-from volproc.storage.zarr_n5.array_writer import ArrayWriter
-from volproc.storage.zarr_n5.image_output import ImageOutput
 
 SLAB_BYTES = 2**28  # of one block; a worker holds a few copies
 _SIDES = {2: (512, 256), 3: (64, 32, 16)}  # the least thickness of a block, and so of a chunk: best first
@@ -78,35 +77,25 @@ class _Convert(VolumeOperation):
 class _Split(Stage):
     """Decodes whole pieces of the source, such as slices, and stores them cut to the width of a block."""
 
+    reuses_arrays = False
+
     def __init__(self, source: Volume, width: tuple[int, ...]) -> None:
         meta = source.meta
         voxels = SLAB_BYTES // 4 // _size(meta, (1,) * len(width))
         grid = Grid.over(meta, default_block(meta, step=meta.chunks, voxels=voxels))
-        super().__init__(name="split", inputs=[source], block=grid)
         spans = zip(grid.block, width, grid.shape, strict=True)
         self.chunks = tuple(min(b, w) if b == n or b % w == 0 else b for b, w, n in spans)
+        intermediates = {"split": replace(meta, chunks=self.chunks)}
+        super().__init__(name="split", inputs=[source], grid=grid, intermediates=intermediates)
 
     def recipe(self) -> dict[str, Any]:
         return {"chunks": self.chunks}
 
-    def prepare(self) -> None:
-        self._output().create_level(0, self.store().meta)
-
-    def store(self) -> ArrayWriter:
-        output = self._output()
-        return output.open_level(0, output.fit(self.inputs[0].meta, self.grid.block))
-
     def setup(self) -> Iterator[BlockFunction]:
-        store, source = self.store(), self.reader(self.inputs[0])
-
         def split(block: Block) -> None:
-            index = region_index(store.meta, block.time, block.write_roi)
-            block.defer(partial(store.write, index, source.read(index)))
+            block.write(self.intermediate("split"), block.read(self.inputs[0]))
 
         yield split
-
-    def _output(self) -> ImageOutput:
-        return ImageOutput(self.folder / "split.zarr", Storage(format="zarr", chunks=self.chunks))
 
 
 class _Copy(Stage):
@@ -115,16 +104,16 @@ class _Copy(Stage):
     def __init__(self, operation: _Convert, block: tuple[int, ...], split: _Split | None) -> None:
         self.split = split
         inputs, grid = [] if split else [operation.source], Grid.over(operation.source.meta, block)
-        super().__init__(name="copy", inputs=inputs, outputs=[Volume(operation)], block=grid)
+        super().__init__(name="copy", inputs=inputs, outputs=[operation.volume()], grid=grid)
 
     def recipe(self) -> dict[str, Any]:
         return {}
 
     def setup(self) -> Iterator[BlockFunction]:
-        source = self.split.store() if self.split else self.reader(self.inputs[0])
+        source = self.split.intermediate("split") if self.split else self.inputs[0]
 
         def copy(block: Block) -> None:
-            block.write(self.outputs[0], read_region(source, block.time, block.write_roi))
+            block.write(self.outputs[0], block.read(source))
 
         yield copy
 

@@ -13,12 +13,11 @@ from numpy.typing import DTypeLike, NDArray
 from volproc import checks
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
-from volproc.graph.operation import VolumeOperation, grid_for
 from volproc.graph.stage import BlockFunction, Stage
-from volproc.graph.volume import Volume, open
-from volproc.ops.custom import derived_meta
+from volproc.graph.volume import Volume, derived_meta, open
 from volproc.ops.mask import Mask, mask_notes, surveyed
 from volproc.ops.user_function import UserFunction
+from volproc.ops.volume_operation import VolumeOperation, grid_for
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 
@@ -108,8 +107,8 @@ class _Map(Stage):
         super().__init__(
             name="map",
             inputs=[operation.source],
-            outputs=[Volume(operation)],
-            block=operation.grid(),
+            outputs=[operation.volume()],
+            grid=operation.grid(),
             halo=operation.halo,
             needs=self.options.needs,
         )

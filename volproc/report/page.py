@@ -4,118 +4,156 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from volproc.engine.inspection import entries, stage_reports
-from volproc.engine.workfolder import ledgers
-from volproc.engine.workfolder.locate import Place, locate
-from volproc.engine.workfolder.saved_plan import load_operation
+from volproc.engine.status import stage_reports, stage_summaries
+from volproc.engine.workfolder import ledgers, saved_plan
+from volproc.engine.workfolder.folder import WorkFolder
+from volproc.engine.workfolder.locate import Location, locate
+from volproc.engine.workfolder.saved_plan import SavedPlan
 from volproc.errors import InputError, VolprocError
 from volproc.graph.volume import Volume, open
-from volproc.ops.stitch.layout import TilePlacement
+from volproc.ops.stitch.layout import Layout
 from volproc.report import figures
 from volproc.storage.fs.atomic import read_json, write_bytes
 from volproc.storage.zarr_n5.image_output import ImageOutput
 from volproc.text import duration
 from volproc.version import VERSION
 
+PlanLoader = Callable[[WorkFolder], SavedPlan]
+log = logging.getLogger("volproc")
 
-def write_page(out: str, page: str | None, db: str | None, workdir: str | None) -> Path:
-    """Write the page, by default beside the output, and return its path."""
-    places = locate(out, workdir)
-    path = Path(os.path.abspath(page)) if page else _beside(places[0])
+
+def write_page(
+    out: str,
+    page: str | None,
+    db: str | None,
+    workdir: str | None,
+    load_plan: PlanLoader = saved_plan.load_for_command,
+) -> Path:
+    """Write the page about `out`, by default beside it, and return its path.
+
+    `load_plan` gives the operations behind an output, which tell the image that labels were made from.
+    """
+    locations = locate(out, workdir)
+    path = Path(os.path.abspath(page)) if page else _default_path(locations[0])
     if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir():
         raise InputError(f"the page must be an .html file in a folder that exists, not {path}")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"duration": duration, "count": "{:,}".format}
-    template = environment.from_string(
-        resources.files("volproc.report").joinpath("page.html").read_text("utf-8")
-    )
-    sections = [_section(place, db) for place in _lineage(places, workdir, set())]
-    text = template.render(title=Path(places[0].path).name, sections=sections, version=VERSION)
+    sections = [_section(location, db, load_plan) for location in _with_inputs(locations, workdir, set())]
+    text = _template().render(title=Path(locations[0].path).name, sections=sections, version=VERSION)
     write_bytes(path, text.encode(errors="replace"))
     return path
 
 
-def _beside(place: Place) -> Path:
-    container = ImageOutput(place.path).container
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"duration": duration, "count": "{:,}".format}
+    source = resources.files("volproc.report").joinpath("page.html").read_text("utf-8")
+    return environment.from_string(source)
+
+
+def _default_path(location: Location) -> Path:
+    """Return a path beside the store that holds the output, or in the work folder if that is remote."""
+    container = ImageOutput(location.path).container
     if "://" in container:
-        return place.folder.path / "report.html"
-    inner = place.path.removeprefix(container).replace("/", ".")
-    return Path(f"{container}{inner}.report.html")
+        return location.folder.path / "report.html"
+    inner_path = location.path.removeprefix(container).replace("/", ".")
+    return Path(f"{container}{inner_path}.report.html")
 
 
-def _lineage(places: list[Place], workdir: str | None, seen: set[str]) -> Iterator[Place]:
-    seen.add(places[0].path)
-    yield from places
-    for path in places[0].record.inputs.values():
+def _with_inputs(locations: list[Location], workdir: str | None, seen: set[str]) -> Iterator[Location]:
+    """Yield `locations`, and then each output of volproc that they were made from, once."""
+    seen.add(locations[0].path)
+    yield from locations
+    for path in locations[0].manifest.inputs.values():
         if path is not None and path not in seen:
             with contextlib.suppress(InputError):  # an input that volproc did not make
-                yield from _lineage(locate(path, workdir), workdir, seen)
+                yield from _with_inputs(locate(path, workdir), workdir, seen)
 
 
-def _section(place: Place, db: str | None) -> dict[str, Any]:
-    record = place.record
-    section: dict[str, Any] = {
-        "path": place.path,
-        "name": Path(place.path).name,
-        "record": record,
-        "recipe": json.dumps(record.recipe, indent=2, ensure_ascii=False),
-        "missing": [],
-    }
-    parts = {"stages": _stages, "slices": _slices, "sizes": _sizes, "audit": _audit, "layout": _layout}
-    for name, part in parts.items():
+def _section(location: Location, db: str | None, load_plan: PlanLoader) -> dict[str, Any]:
+    """Return what the template shows of one output. A part that cannot be had is named as missing."""
+    manifest = location.manifest
+    missing: list[str] = []
+
+    def part(name: str, build: Callable[..., Any], *arguments: Any) -> Any:
+        if name != "stages" and not manifest.complete:
+            return None
         try:
-            section[name] = part(place, db) if record.complete or name == "stages" else None
+            return build(location, *arguments)
         except VolprocError as error:
-            section[name] = None
-            section["missing"].append(f"No {name}: {error}")
-    return section
+            missing.append(f"No {name}: {error}")
+            return None
+
+    return {
+        "path": location.path,
+        "name": Path(location.path).name,
+        "manifest": manifest,
+        "recipe": json.dumps(manifest.recipe, indent=2, ensure_ascii=False),
+        "stages": part("stages", _stages, db),
+        "slices": part("slices", _slices, load_plan, missing),
+        "sizes": part("sizes", _object_sizes),
+        "audit": part("audit", _last_audit),
+        "layout": part("layout", _layout_picture),
+        "missing": missing,
+    }
 
 
-def _stages(place: Place, db: str | None) -> list[dict[str, Any]]:
-    with ledgers.stored_ledger(place.folder, place.record.id, ledgers.database(db)) as ledger:
-        return [
-            {"report": report, "timing": ledger and figures.timing(entry, ledger)}
-            for entry, report in zip(entries(place), stage_reports(place, db), strict=True)
-        ]
+def _stages(location: Location, db: str | None) -> list[dict[str, Any]]:
+    stages = []
+    with ledgers.stored_ledger(location.folder, location.manifest.id, ledgers.database(db)) as ledger:
+        for summary, report in zip(stage_summaries(location), stage_reports(location, db), strict=True):
+            timing = None if ledger is None else figures.timing(summary, ledger)
+            stages.append({"report": report, "timing": timing})
+    return stages
 
 
-def _slices(place: Place, _: str | None) -> list[figures.Picture] | None:
-    if place.in_place or os.path.isfile(place.path):
+def _slices(location: Location, load_plan: PlanLoader, missing: list[str]) -> dict[str, str] | None:
+    """Return pictures of a volume. Labels are drawn over the image that they were made from."""
+    if location.in_place or os.path.isfile(location.path):
         return None
-    volume, image = open(place.path), None
-    if volume.is_labels:
-        with contextlib.suppress(InputError):  # the labels are then shown by themselves
-            image = load_operation(place.path, place.record.workdir).inputs.get("source")
-    if (
-        not isinstance(image, Volume)
-        or image.is_labels
-        or image.meta.spatial_shape != volume.meta.spatial_shape
-    ):
-        image = None
-    return figures.slices(volume, image, ImageOutput.at(place.path).read_table("boxes"))
+    volume = open(location.path)
+    boxes = ImageOutput.at(location.path).read_table("boxes")
+    if not volume.is_labels or "source" not in location.manifest.inputs:
+        return figures.slices(volume, None, boxes)
+    try:
+        plan = load_plan(location.folder)
+        source = plan.operation_at(location).inputs["source"]
+    except InputError as error:
+        missing.append(f"The labels are shown without their image: {error}")
+        log.warning("%s is shown without its image: %s", location.path, error)
+        return figures.slices(volume, None, boxes)
+    assert isinstance(source, Volume)
+    with plan.activate():
+        lies_under_labels = not source.is_labels and source.meta.spatial_shape == volume.meta.spatial_shape
+        return figures.slices(volume, source if lies_under_labels else None, boxes)
 
 
-def _sizes(place: Place, _: str | None) -> dict[str, Any] | None:
-    sizes = ImageOutput.at(place.path).read_table("sizes") if place.record.operation == "segment" else None
-    return figures.histogram(sizes) if sizes is not None and len(sizes) else None
+def _object_sizes(location: Location) -> dict[str, Any] | None:
+    if location.manifest.operation != "segment":
+        return None
+    sizes = ImageOutput.at(location.path).read_table("sizes")
+    if sizes is None or len(sizes) == 0:
+        return None
+    return figures.histogram(sizes)
 
 
-def _audit(place: Place, _: str | None) -> dict[str, Any] | None:
-    audit = read_json(place.folder.path / "audit.json")
-    return audit if audit and audit.get("output") == place.record.identity() else None
+def _last_audit(location: Location) -> dict[str, Any] | None:
+    """Return the findings of the last `volproc audit`, unless the labels have been redone since."""
+    audit = read_json(location.folder.path / "audit.json")
+    if audit and audit.get("output") == location.manifest.identity():
+        return audit
+    return None
 
 
-def _layout(place: Place, _: str | None) -> str | None:
-    return (
-        figures.embedded(TilePlacement.read(place.path).picture())
-        if place.record.operation == "register"
-        else None
-    )
+def _layout_picture(location: Location) -> str | None:
+    if location.manifest.operation != "register":
+        return None
+    return figures.data_url(Layout(location.path).picture())

@@ -1,4 +1,4 @@
-"""The record that an output carries: which one it is, how it was made, and whether it is complete."""
+"""The manifest of an output: which output it is, how it was made, and whether it is complete."""
 
 from __future__ import annotations
 
@@ -10,43 +10,55 @@ from volproc.errors import InputError
 from volproc.version import VERSION
 
 FORMAT = 1
-Recipe = dict[str, dict[str, Any]]
+Recipe = dict[str, dict[str, Any]]  # by the name of each stage, all that decides its result
+_REQUIRED_KEYS = {"format", "operation", "id", "revision"}
 
 
 def new_token() -> str:
+    """Return a short random name."""
     return uuid.uuid4().hex[:16]
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """An output's record. Ledger rows and intermediates belong to a stage's token."""
+    """What an output says of itself. The names of the fields are the keys that are stored."""
 
     operation: str
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    revision: str = field(default_factory=new_token)  # new whenever finished blocks are redone
+    revision: str = field(default_factory=new_token)  # changes whenever finished blocks are redone
     complete: bool = False
-    recipe: Recipe | None = None  # by stage; None until the shapes of the inputs are known
-    tokens: dict[str, str] = field(default_factory=dict)  # by stage
-    inputs: dict[str, str | None] = field(default_factory=dict)  # paths, for readers; never compared
-    kept: list[str] = field(default_factory=list)  # changes accepted with on_change="keep"
+    recipe: Recipe | None = None  # None until the shapes of the inputs are known
+    # For each stage, a token that names its ledger rows and its folder. A redone stage gets a new one.
+    tokens: dict[str, str] = field(default_factory=dict)
+    inputs: dict[str, str | None] = field(default_factory=dict)  # their paths, for people; never compared
+    kept: list[str] = field(default_factory=list)  # the changes that were accepted with on_change="keep"
     findings: list[str] = field(default_factory=list)
     workdir: str | None = None
-    edition: int = 0  # times stored; by it, the work folder knows an older copy of the output
-    lead: str | None = None  # the way to the first output of the same stage, whose work folder this shares
+    edition: int = 0  # counts the writes, so that a work folder can tell an older copy of its output
+    # For the later outputs of an operation: the path to its first output, whose work folder they share.
+    lead: str | None = None
     volproc: str = VERSION
 
     @classmethod
     def from_json(cls, stored: Any, path: str | None) -> Manifest:
-        if not isinstance(stored, dict) or not {"format", "operation", "id", "revision"} <= stored.keys():
-            raise InputError(f"the volproc record of {path} is damaged; delete the output to start over")
-        require_format(stored["format"], FORMAT, f"the record of {path}")
-        return cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
+        """Parse the manifest that is stored with the output at `path`."""
+        if not isinstance(stored, dict) or not _REQUIRED_KEYS.issubset(stored):
+            raise InputError(f"the volproc manifest of {path} is damaged; delete the output to start over")
+        require_format(stored["format"], FORMAT, f"the manifest of {path}")
+        known = [each.name for each in fields(cls) if each.name in stored]
+        return cls(**{name: stored[name] for name in known})
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
 
     def identity(self) -> dict[str, Any]:
+        """Return what stands for the output in the recipes of the operations that read it."""
         return {"id": self.id, "revision": self.revision}
+
+    def stage_key(self, stage_name: str) -> str:
+        """Return the name of a stage's rows in the ledger, and of its folder."""
+        safe_name = "".join(letter if letter.isalnum() else "_" for letter in stage_name[:40])
+        return f"{safe_name}-{self.tokens[stage_name]}"
 
     def require_complete(self, path: str | None) -> None:
         if not self.complete:
@@ -54,5 +66,6 @@ class Manifest:
 
 
 def require_format(found: Any, known: int, what: str) -> None:
+    """Refuse a stored format whose version this release does not know."""
     if found != known:
         raise InputError(f"{what} has format {found!r}, but this volproc reads {known}: upgrade volproc")

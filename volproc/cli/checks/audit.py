@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from volproc.errors import InputError
+from volproc.text import counted
 
 if TYPE_CHECKING:
     from volproc.ops.segment.audit import Audit
 
-_LISTED = 30
+_ERRORS_SHOWN = 30
 
 
 @click.command()
@@ -27,40 +29,54 @@ def audit(out: str, windows: int, seed: int, workdir: str | None, as_json: bool)
 
     The model runs again, in this process, on windows centred on block corners.
     """
-    from volproc.engine.planning.resume import stage_key
+    from volproc.cli.replay import load_plan
     from volproc.engine.workfolder.locate import locate
-    from volproc.engine.workfolder.saved_plan import load_operation
     from volproc.ops.segment import audit as auditing
     from volproc.storage.fs.atomic import write_json
 
-    place = locate(out, workdir)[0]
-    if place.record.operation != "segment":
-        raise InputError(f"{out} was made by {place.record.operation}; only a segmentation can be audited")
-    place.record.require_complete(out)
-    predicted = place.folder.stages / stage_key(place.record, "predict")
+    location = locate(out, workdir)[0]
+    manifest = location.manifest
+    if manifest.operation != "segment":
+        raise InputError(f"{out} was made by {manifest.operation}; only a segmentation can be audited")
+    manifest.require_complete(out)
+    predict_folder = location.folder.stages / manifest.stage_key("predict")
     tell = partial(click.echo, err=True)
-    result = auditing.audit(load_operation(out, workdir), predicted, windows=windows, seed=seed, tell=tell)
-    write_json(place.folder.path / "audit.json", result.to_json())
-    click.echo(json.dumps(result.to_json(), indent=1) if as_json else "\n".join(_lines(result)))
+    plan = load_plan(location.folder)
+    with plan.activate():
+        operation = plan.operation_at(location)
+        result = auditing.audit(operation, predict_folder, windows=windows, seed=seed, tell=tell)
+    write_json(location.folder.path / "audit.json", result.to_json())
+    if as_json:
+        click.echo(json.dumps(result.to_json(), indent=1))
+    else:
+        click.echo("\n".join(_lines(result)))
 
 
-def _lines(result: Audit) -> list[str]:
+def _lines(result: Audit) -> Iterator[str]:
     rate = "nothing was measured" if result.per_thousand is None else f"{result.per_thousand:.3g} per 1,000"
-    windows = len(result.windows)
-    lines = [
-        f"{len(result.errors)} wrong of {result.cut:,} objects that a face cuts: {rate}",
-        f"compared {result.objects:,} objects in {windows} window{'s' * (windows != 1)}",
-    ]
+    yield f"{len(result.errors)} wrong of {result.cut:,} objects that a face cuts: {rate}"
+
+    compared = f"compared {result.objects:,} objects in {counted(len(result.windows), 'window')}"
     if result.too_large:
-        lines[-1] += f"; {result.too_large:,} more were too large for their window"
-    timed = any(window["time"] for window in result.windows)
-    for error in result.errors[:_LISTED]:
-        at = ",".join(map(str, [error["time"]] * timed + error["at"]))
-        label = f", label {error['label']}" if error["label"] else ""
-        lines.append(f"  {error['kind']:8} at {at}{label}{'' if error['cut'] else ' (no face cuts it)'}")
-    if len(result.errors) > _LISTED:
-        lines.append(f"  and {len(result.errors) - _LISTED:,} more; --json lists all")
-    enough = tuple(map(max, result.halo, result.object_size))
-    if result.errors and enough != result.halo:
-        lines.append(f"objects are larger than the halo; try --halo {','.join(map(str, enough))}")
-    return lines
+        compared += f"; {result.too_large:,} more were too large for their window"
+    yield compared
+
+    has_time = any(window["time"] for window in result.windows)
+    for error in result.errors[:_ERRORS_SHOWN]:
+        yield _error_line(error, has_time)
+    if len(result.errors) > _ERRORS_SHOWN:
+        yield f"  and {len(result.errors) - _ERRORS_SHOWN:,} more; --json lists all"
+
+    enough_halo = tuple(map(max, result.halo, result.object_size))
+    if result.errors and enough_halo != result.halo:
+        yield f"objects are larger than the halo; try --halo {','.join(map(str, enough_halo))}"
+
+
+def _error_line(error: dict[str, Any], has_time: bool) -> str:
+    position = [error["time"], *error["at"]] if has_time else error["at"]
+    line = f"  {error['kind']:8} at {','.join(map(str, position))}"
+    if error["label"]:
+        line += f", label {error['label']}"
+    if not error["cut"]:
+        line += " (no face cuts it)"
+    return line

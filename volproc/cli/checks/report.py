@@ -14,6 +14,7 @@ from volproc.cli.running import DB, WORKDIR
 @WORKDIR
 def report(out: str, html: str | None, db: str | None, workdir: str | None) -> None:
     """Write one HTML page about an output: recipe, stages, pictures and checks."""
+    from volproc.cli.replay import load_plan
     from volproc.report.page import write_page
 
-    click.echo(write_page(out, html, db, workdir))
+    click.echo(write_page(out, html, db, workdir, load_plan))

@@ -19,26 +19,33 @@ def resume(out: str, runner: Runner) -> None:
 
     Workers, database and limits are those of that run, unless the flags say otherwise.
     """
+    from volproc.cli.replay import repeat_command
     from volproc.engine.workfolder import saved_plan, settings
     from volproc.engine.workfolder.locate import locate
 
-    places = locate(out, runner.flags.get("workdir"))
-    place = next((place for place in places if not place.record.complete), None)
-    if place is None:
-        click.echo(f"nothing to do: {places[0].path} is finished", err=True)
+    locations = locate(out, runner.flags.get("workdir"))
+    unfinished = [location for location in locations if not location.manifest.complete]
+    if not unfinished:
+        click.echo(f"nothing to do: {locations[0].path} is finished", err=True)
         return
-    about = place.folder.read("plan")
-    if about is None or place.path not in about["outputs"]:
-        why = "has been moved" if about else f"has no plan in {place.folder.path}"
-        raise InputError(f"{place.path} {why}; run its script or command again")
-    runner.before = settings.from_json(about["settings"])
-    if runner.before["db"] != "sqlite":  # it is stored without its password
-        runner.before["db"] = os.environ.get("VOLPROC_DB") or runner.before["db"]
-    if "workdir" in runner.flags:
+    path = unfinished[0].path
+    folder = unfinished[0].folder
+    about = folder.read("plan")
+    if about is None:
+        raise InputError(f"{path} has no plan in {folder.path}; run its script or command again")
+    if path not in about["outputs"]:
+        raise InputError(f"{path} has been moved; run its script or command again")
+
+    options = settings.from_json(about["settings"])
+    if options["db"] != "sqlite":  # the URL is stored without its password
+        options["db"] = os.environ.get("VOLPROC_DB") or options["db"]
+    runner.resumed_options = options
+    if "workdir" in runner.flags:  # the run goes on in another directory
         runner.flags["workdir"] = os.path.abspath(runner.flags["workdir"])
-    there, root = os.path.isdir(about["cwd"]), click.get_current_context().find_root()
-    with contextlib.chdir(about["cwd"] if there else "."):
-        if about["command"] and there:
-            root.command.main(about["command"], root.info_name, standalone_mode=False, obj=runner)
-        else:
-            runner(*saved_plan.load_for_user(place.folder).named)
+
+    if repeat_command(folder, runner):
+        return
+    with contextlib.chdir(about["cwd"] if os.path.isdir(about["cwd"]) else "."):
+        plan = saved_plan.load_for_command(folder)
+        with plan.activate():
+            runner(*plan.named)

@@ -47,9 +47,9 @@ def worker(
     # Libraries read these once, on import.
     count = threads or os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("OMP_NUM_THREADS") or 1
     os.environ.update(dict.fromkeys(_THREADS, str(count)), TOKIO_WORKER_THREADS="1")
-    from volproc.engine.worker.joining import Follower, find_run
     from volproc.engine.worker.process import Worker
     from volproc.engine.workfolder.folder import WorkFolder
+    from volproc.engine.workfolder.joining import BoardWatcher, find_run
 
     if run is not None:
         folder = WorkFolder(Path(os.fsdecode(unquote_to_bytes(out))))
@@ -61,7 +61,7 @@ def worker(
     log = folder.logs / f"{name or f'{socket.gethostname()}-{os.getpid()}'}.log"
     if name is None:
         sys.stderr = _Both(sys.stderr, log.open("a"))
-    Worker(Follower(folder, run), needs, db, str(log), launched=name is not None).work()
+    Worker(BoardWatcher(folder, run), needs, db, str(log), launched=name is not None).work()
 
 
 class _Both:

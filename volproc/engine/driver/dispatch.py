@@ -1,8 +1,4 @@
-"""Phases run by worker processes, which follow a board in the first work folder.
-
-The board says which daisy tasks are on, and where. A worker serves one phase after another, so
-a job queues, imports and connects only once.
-"""
+"""Phases that are computed by worker processes."""
 
 from __future__ import annotations
 
@@ -12,210 +8,279 @@ import shlex
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
-from volproc.engine.daisy_adapter import Scheduler, task_message
-from volproc.engine.driver.jobs import Activity, Crew, WorkersFailed
-from volproc.engine.driver.output_run import Target, Task
-from volproc.engine.driver.phases import Phase
-from volproc.engine.driver.progress import Silent
+from volproc.engine import daisy_adapter
+from volproc.engine.daisy_adapter import DaisyServer
+from volproc.engine.driver.jobs import Activity, JobSupervisor
+from volproc.engine.driver.output_run import StageRun
+from volproc.engine.driver.phases import Phase, Runs
+from volproc.engine.driver.progress import Progress
+from volproc.engine.errors import Superseded, WorkersFailed
 from volproc.engine.planning.resources import Pools
-from volproc.engine.worker.attempt import Setting
-from volproc.engine.workfolder.folder import SECRET, Superseded
+from volproc.engine.workfolder.board import BOARD_FILE, HEARTBEAT, Board, PostedStage, StageAddress
+from volproc.engine.workfolder.folder import SECRET_FILE
 from volproc.graph.operation import Operation
 from volproc.launch.base import Launcher
 from volproc.launch.processes import python_command
 from volproc.ledger import FAILED, OPEN, Database
 from volproc.storage.fs.atomic import write_bytes
+from volproc.storage.manifest import Manifest
 
-HEARTBEAT = 30  # seconds
-STALLED = 120  # seconds in which daisy has no block to give and no worker has one
-_TEARDOWN = 15  # seconds that workers get for the clean-up of their stages
+_STALL_CHECK_SECONDS = 60  # a phase is restarted if it is stalled at two checks in a row
+_CLEAN_UP_SECONDS = 15  # that workers get to clean up after their stages
 
 
 class Dispatcher:
+    """Runs phases on workers: it posts the board, runs daisy's server, and keeps the jobs going.
+
+    Use it in a `with` block, which ends all jobs when it is left.
+    """
+
     def __init__(
         self,
         operations: Sequence[Operation],
-        targets: Mapping[Operation, Target],
+        runs: Runs,
         pools: Pools,
         db: Database,
-        setting: Setting,
+        run_token: str,
+        retries: int,
         timeout: float | None,
-        progress: Silent,
+        progress: Progress,
     ) -> None:
-        self._operations, self._targets, self._pools = operations, targets, pools
-        self._db, self._setting, self._timeout, self._progress = db, setting, timeout, progress
-        self._lead = next(iter(targets.values()))
-        self._crews: dict[str, Crew] = {}
-        self._scheduler: Scheduler | None = None
+        self._operations = operations
+        self._runs = runs
+        self._pools = pools
+        self._db = db
+        self._run_token = run_token
+        self._retries = retries
+        self._timeout = timeout
+        self._progress = progress
+        self._lead = next(iter(runs.values()))  # its work folder holds the board and the logs
+        self._supervisors: dict[str, JobSupervisor] = {}  # by class of worker
+        self._server: DaisyServer | None = None
+        self._port: int | None = None  # of daisy's server, while a phase runs
         self._phase: Phase = {}
-        self._port: int | None = None
-        self._posted = 0  # tasks on the board
-        self._number, self._closed = 0, threading.Event()
+        self._phase_number = 0
+        self._posted_stages = 0
+        self._closed = threading.Event()
 
     def __enter__(self) -> Dispatcher:
-        folder, run = self._lead.folder, self._setting.run
+        folder = self._lead.folder
         folder.logs.mkdir(exist_ok=True)
-        secret = self._db.url != str(self._db)
-        if secret and not self._pools.local:
-            write_bytes(folder.path / SECRET, self._db.url.encode(), private=True)
-        self._post()
-        env = {"VOLPROC_DB": self._db.url} if self._db.shared else {}
-        for needs, pool in self._pools.by_class.items():
-            if not isinstance(pool, Launcher):
-                flags = "" if needs == "cpu" else f" --needs {needs}"
+        has_password = self._db.url != str(self._db)
+        if has_password and not self._pools.all_local:
+            write_bytes(folder.path / SECRET_FILE, self._db.url.encode(), private=True)
+        self._post_board()
+        for worker_class, pool in self._pools.by_class.items():
+            if isinstance(pool, Launcher):
+                self._supervisors[worker_class] = self._make_supervisor(worker_class, pool)
+            else:
+                flags = "" if worker_class == "cpu" else f" --needs {worker_class}"
                 self._progress.say(
                     f"waiting for workers: volproc worker {shlex.quote(self._lead.path)}{flags}"
                 )
-                continue
-            # Quoted as in a URL, the path is one word however many shells it passes through.
-            words = ["worker", quote(os.fsencode(folder.path)), f"--run={run}", f"--needs={needs}"]
-            words += [f"--threads={threads}"] if (threads := pool.worker_threads()) else []
-            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{run[:4]}-{needs}"
-            self._crews[needs] = Crew(pool, python_command("volproc", *words), env, folder.logs, name)
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
         self._closed.set()
         self._phase = {}
+        grace_seconds = _CLEAN_UP_SECONDS if error_type is None else 0
+        # The callbacks run in reverse order, and each runs even if another fails.
         with contextlib.ExitStack() as stack:
-            stack.callback((self._lead.folder.path / SECRET).unlink, missing_ok=True)
-            stack.callback(self._end_scheduler)
-            for crew in self._crews.values():
-                stack.callback(crew.dismiss, _TEARDOWN if kind is None else 0)
+            stack.callback((self._lead.folder.path / SECRET_FILE).unlink, missing_ok=True)
+            stack.callback(self._stop_server)
+            for supervisor in self._supervisors.values():
+                stack.callback(supervisor.stop_all, grace_seconds)
             with contextlib.suppress(OSError):
-                if self._current():
-                    self._post(ended=True)
+                if self._owns_output():
+                    self._post_board(ended=True)
 
-    def run(self, phase: Phase, watch: Callable[[], bool]) -> bool:
-        self._phase, self._number = phase, self._number + 1
-        self._post()
-        self._tend()
-        self._scheduler = scheduler = self._scheduler or Scheduler(self._lead.folder.logs / "scheduler.log")
-        tasks = [
-            task_message(task, self._name(task), list(map(self._name, links)), self._backstop(task))
-            for task, links in phase.items()
-        ]
-        scheduler.start(self._pools.host, tasks)
-        ready, checked, stalled, served = 1, time.monotonic(), False, set(phase)
-        while not (heard := scheduler.hear(0.02)).get("ended"):
-            if "error" in heard:
-                raise WorkersFailed(f"daisy cannot serve at {self._pools.host}: {heard['error']}")
-            if "port" in heard:
-                self._post(port=heard["port"])
-            ready = heard.get("ready", ready)
-            stop = watch() or "died" in heard
-            self._tend()
-            for task in [task for task in served if task.finished]:
-                if self._port is not None:
-                    served.remove(task)
-                    scheduler.drain(self._pools.host, self._port, self._name(task))
-            if time.monotonic() - checked > STALLED / 2:
-                if not self._current():
+    def run_phase(self, phase: Phase, should_stop: Callable[[], bool]) -> bool:
+        """Have the workers compute `phase`. Return whether they tried every block."""
+        self._phase = phase
+        self._phase_number += 1
+        self._post_board()
+        self._supervise_jobs()
+        if self._server is None:
+            self._server = DaisyServer(self._lead.folder.logs / "scheduler.log")
+        self._server.start_phase(self._pools.host, [self._daisy_task(stage_run) for stage_run in phase])
+
+        tried_every_block = self._wait_for_phase(self._server, should_stop)
+        if not tried_every_block:
+            self._stop_server()
+
+        for stage_run in phase:
+            stage_run.recount()
+        self._port = None
+        self._post_board()
+        if all(stage_run.finished for stage_run in phase):
+            self._supervise_jobs()  # so that no GPU is held through what the driver does next
+        return tried_every_block
+
+    def _wait_for_phase(self, server: DaisyServer, should_stop: Callable[[], bool]) -> bool:
+        """Look after the phase until daisy ends it, and return True. Return False if it must be cut short."""
+        unfinished = list(self._phase)
+        blocks_to_hand_out = 1
+        last_check = time.monotonic()
+        was_stalled = False
+        while True:
+            message = server.receive(seconds=0.02)
+            if "ended" in message:
+                return True
+            if "error" in message:
+                raise WorkersFailed(f"daisy cannot serve at {self._pools.host}: {message['error']}")
+            if "port" in message:
+                self._port = message["port"]
+                self._post_board()
+            blocks_to_hand_out = message.get("ready", blocks_to_hand_out)
+            must_stop = should_stop() or "died" in message
+            self._supervise_jobs()
+
+            if self._port is not None:
+                for stage_run in [each for each in unfinished if each.finished]:
+                    unfinished.remove(stage_run)
+                    server.acknowledge_rest(self._pools.host, self._port, self._task_id(stage_run))
+
+            if time.monotonic() - last_check > _STALL_CHECK_SECONDS:
+                if not self._owns_output():
                     raise Superseded(f"another run has taken over {self._lead.path}")
                 # A host that vanishes closes no connection, so daisy would wait for its blocks for ever.
-                was, stalled, checked = stalled, not ready and not self._busy(), time.monotonic()
-                stop |= was and stalled
-            if stop:
-                self._end_scheduler()
-                break
-        for task in phase:
-            task.recount()
-        self._post()
-        if all(task.finished for task in phase):
-            self._tend()  # so that no GPU waits through what the driver does next
-        return bool(heard.get("ended"))
+                is_stalled = blocks_to_hand_out == 0 and not self._any_worker_has_a_block()
+                must_stop = must_stop or (was_stalled and is_stalled)
+                was_stalled = is_stalled
+                last_check = time.monotonic()
+            if must_stop:
+                return False
 
-    def _tend(self) -> None:
-        if self._posted != sum(not task.finished for task in self._phase):
-            self._post(port=self._port)
-        for needs, crew in self._crews.items():
-            left = sum(t.total - t.done for t in self._phase if self._pools.resource(t.stage) == needs)
-            if needs == "gpu" and not left:
-                crew.dismiss(_TEARDOWN)
-                continue
-            crew.need(left)
-            crew.tend(self._activity)
+    # The jobs.
 
-    def _post(self, *, port: int | None = None, ended: bool = False) -> None:
-        tasks = [task for task in self._phase if not task.finished]
-        self._port, self._posted = port, len(tasks)
-        later = [
-            stage
-            for target in self._targets.values()
-            for stage in target.stages
-            if not any(task.stage is stage and task.finished for task in target.tasks)
-        ]
-        self._lead.folder.write(
-            "board",
-            run=self._setting.run,
+    def _make_supervisor(self, worker_class: str, launcher: Launcher) -> JobSupervisor:
+        folder = self._lead.folder
+        # Quoted as in a URL, the path stays one word however many shells it passes through.
+        quoted_path = quote(os.fsencode(folder.path))
+        words = ["worker", quoted_path, f"--run={self._run_token}", f"--needs={worker_class}"]
+        threads = launcher.worker_threads()
+        if threads:
+            words.append(f"--threads={threads}")
+        env = {"VOLPROC_DB": self._db.url} if self._db.shared else {}
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{self._run_token[:4]}-{worker_class}"
+        return JobSupervisor(launcher, python_command("volproc", *words), env, folder.logs, name)
+
+    def _supervise_jobs(self) -> None:
+        """Take finished stages off the board, and keep as many jobs as the others have blocks for."""
+        if self._posted_stages != len(self._unfinished_stages()):
+            self._post_board()
+        for worker_class, supervisor in self._supervisors.items():
+            served = [each for each in self._phase if self._pools.class_of(each.stage) == worker_class]
+            blocks = sum(stage_run.remaining for stage_run in served)
+            if worker_class == "gpu" and blocks == 0:
+                supervisor.stop_all(_CLEAN_UP_SECONDS)  # idle GPUs are too dear to keep for a later phase
+            else:
+                supervisor.resize(blocks)
+                supervisor.poll(self._activity)
+
+    def _activity(self) -> Activity:
+        begun = 0
+        ended = 0
+        for stage_run in self._phase:
+            stage_run.recount()
+            stage = stage_run.stage
+            for state in (OPEN, FAILED):
+                begun += sum(row.attempts for row in stage.ledger.rows(stage.key, state))
+            ended += stage_run.done + stage_run.failing
+        return Activity(begun=(self._phase_number, begun, ended), ended=(self._phase_number, ended))
+
+    def _any_worker_has_a_block(self) -> bool:
+        ended_logs = {path for supervisor in self._supervisors.values() for path in supervisor.ended_logs}
+        for stage in (stage_run.stage for stage_run in self._phase):
+            if any(row.log not in ended_logs for row in stage.ledger.rows(stage.key, OPEN)):
+                return True
+        return False
+
+    # The board.
+
+    def _post_board(self, *, ended: bool = False) -> None:
+        stage_runs = self._unfinished_stages()
+        self._posted_stages = len(stage_runs)
+        board = Board(
+            run=self._run_token,
             ended=ended,
             driver=socket.gethostname(),
             db=str(self._db),
-            retries=self._setting.retries,
-            address=port and [self._pools.host, port],
-            needs=sorted(set(map(self._pools.resource, later))),
-            outputs=[self._output(operation) for operation in self._operations],
-            tasks=[self._task(task) for task in tasks],
+            retries=self._retries,
+            address=None if self._port is None or ended else (self._pools.host, self._port),
+            needs=self._classes_still_needed(),
+            outputs=[_manifest_for_workers(operation) for operation in self._operations],
+            tasks=[self._posted_stage(stage_run) for stage_run in stage_runs],
+        )
+        board.post(self._lead.folder)
+
+    def _unfinished_stages(self) -> list[StageRun]:
+        return [stage_run for stage_run in self._phase if not stage_run.finished]
+
+    def _classes_still_needed(self) -> list[str]:
+        classes = set()
+        for output_run in self._runs.values():
+            finished = [stage_run.stage for stage_run in output_run.stage_runs if stage_run.finished]
+            classes |= {self._pools.class_of(stage) for stage in output_run.stages if stage not in finished}
+        return sorted(classes)
+
+    def _posted_stage(self, stage_run: StageRun) -> PostedStage:
+        return PostedStage(
+            id=self._task_id(stage_run),
+            stage=self._address(stage_run),
+            needs=self._pools.class_of(stage_run.stage),
+            counts=list(stage_run.stage.grid.counts),
+            links=[self._address(before) for before in self._phase[stage_run]],
+            blocks=stage_run.remaining,
+            timeout=self._time_limit(stage_run),
         )
 
-    def _output(self, operation: Operation) -> dict[str, Any]:
-        record = operation.record
-        assert record is not None
-        return record.identity() | {"tokens": record.tokens, "workdir": operation.destination.workdir}
+    def _address(self, stage_run: StageRun) -> StageAddress:
+        return self._operations.index(stage_run.output_run.operation), stage_run.stage.name
 
-    def _task(self, task: Task) -> dict[str, Any]:
-        def place(each: Task) -> list[Any]:
-            return [self._operations.index(each.target.operation), each.stage.name]
+    def _time_limit(self, stage_run: StageRun) -> float | None:
+        """Return the seconds that a block may take. A reduction, such as agglomeration, has no limit."""
+        is_reduction = stage_run.stage.grid.shape == (1,)
+        return None if is_reduction else self._timeout
 
-        return {
-            "id": self._name(task),
-            "stage": place(task),
-            "needs": self._pools.resource(task.stage),
-            "counts": task.stage.grid.counts,
-            "links": list(map(place, self._phase[task])),
-            "blocks": task.total - task.done,
-            "timeout": self._limit(task),
-        }
-
-    def _name(self, task: Task) -> str:
-        return f"{task.key}-{self._setting.run}-{self._number}"
-
-    def _limit(self, task: Task) -> float | None:
-        """A reduction over all blocks, such as agglomeration, has no time limit."""
-        return None if task.stage.grid.shape == (1,) else self._timeout
-
-    def _backstop(self, task: Task) -> float | None:
-        """daisy's own timeout, for a worker too frozen to keep ours. It includes time spent waiting."""
-        limit = self._limit(task)
-        return limit and 4 * limit + 1800
-
-    def _activity(self) -> Activity:
-        begun = ended = 0
-        for task in self._phase:
-            task.recount()
-            ledger = task.target.ledger
-            begun += sum(row.attempts for state in (OPEN, FAILED) for row in ledger.rows(task.key, state))
-            ended += task.done + task.failing
-        return Activity((self._number, begun, ended), (self._number, ended))
-
-    def _busy(self) -> bool:
-        lost = {log for crew in self._crews.values() for log in crew.lost}
-        return any(row.log not in lost for t in self._phase for row in t.target.ledger.rows(t.key, OPEN))
-
-    def _current(self) -> bool:
-        return (self._lead.folder.read("run") or {}).get("run") == self._setting.run
-
-    def _end_scheduler(self) -> None:
-        if self._scheduler is not None:
-            self._scheduler.close()
-            self._scheduler = None
-
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._closed.wait(HEARTBEAT):
             with contextlib.suppress(OSError):
-                os.utime(self._lead.folder.path / "board.json")
+                os.utime(self._lead.folder.path / BOARD_FILE)
+
+    def _owns_output(self) -> bool:
+        """Return False if another run has taken over the work folder."""
+        current_run = self._lead.folder.read("run")
+        return current_run is not None and current_run["run"] == self._run_token
+
+    # daisy's server.
+
+    def _task_id(self, stage_run: StageRun) -> str:
+        return f"{stage_run.stage.key}-{self._run_token}-{self._phase_number}"
+
+    def _daisy_task(self, stage_run: StageRun) -> dict[str, Any]:
+        return daisy_adapter.describe_task(
+            self._task_id(stage_run),
+            stage_run.stage.grid,
+            stage_run.stage.halo,
+            skipped=stage_run.skipped(),
+            links=[self._task_id(before) for before in self._phase[stage_run]],
+            time_limit=self._time_limit(stage_run),
+        )
+
+    def _stop_server(self) -> None:
+        if self._server is not None:
+            self._server.close()
+            self._server = None
+
+
+def _manifest_for_workers(operation: Operation) -> Manifest:
+    """Return the run's manifest of an operation, with the place where its work folder is now."""
+    assert operation.manifest is not None
+    return replace(operation.manifest, workdir=operation.workdir)

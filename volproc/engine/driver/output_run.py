@@ -1,193 +1,209 @@
-"""One unfinished output during a run: its ledger, and its stages as tasks."""
+"""The driver's account of one unfinished operation, and of each of its stages."""
 
 from __future__ import annotations
 
+import itertools
 import shutil
 import time
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.engine.planning.dag import require_within_limits
-from volproc.engine.planning.resume import Decision, stage_key, with_recipe
-from volproc.engine.status import Entry
-from volproc.engine.workfolder.folder import WorkFolder
+from volproc.engine.planning.dag import check_limits
+from volproc.engine.planning.resume import Decision, with_recipe
+from volproc.engine.status import StageSummary
 from volproc.errors import StaleOutput
-from volproc.graph.stage import Binding, Stage
+from volproc.graph import run_state
+from volproc.graph.stage import Stage
 from volproc.ledger import DONE, FAILED, Ledger
 from volproc.storage.fs.atomic import write_bytes
 from volproc.storage.manifest import Manifest
 
-_READY = "ready"  # a stage's folder holds this file once the stage is prepared
+_PREPARED_FILE = "ready"  # a stage's folder holds a file of this name once the stage is prepared
 
 
 @dataclass(eq=False)
-class Task:
-    """A stage in a run."""
+class StageRun:
+    """How far one stage is in this run. The counts are of blocks."""
 
-    target: Target
+    output_run: OutputRun
     stage: Stage
-    key: str
-    wanted: NDArray[np.bool_] | None = None
+    prepared: bool = False
+    wanted: NDArray[np.bool_] | None = None  # for each block, whether it has work; None means all
     total: int = 0
     done: int = 0
-    resumed: int = 0  # blocks that earlier runs finished
+    done_before: int = 0  # by earlier runs
     failing: int = 0  # blocks whose last attempt failed
-    failed_before: int = 0  # in the run before
-    ready: bool = False
-    given_up: str | None = None  # why, if it cannot finish in this run
-    idle_rounds: int = 0  # phases in a row in which it finished no block
+    failed_before: int = 0  # in the run before this one
+    given_up: bool = False  # true if the stage cannot finish in this run
+    why_given_up: str | None = None  # unless the failed blocks say it all
+    idle_rounds: int = 0  # the phases in a row in which it finished no block
     began: float | None = None
     ended: float | None = None
-    first: tuple[float, int] | None = None  # the time and count when this run's first blocks were seen
+    first_progress: tuple[float, int] | None = None  # the time and `done` when that was first seen to rise
 
     @property
     def finished(self) -> bool:
-        return self.ready and self.done >= self.total
+        return self.prepared and self.done >= self.total
+
+    @property
+    def remaining(self) -> int:
+        return self.total - self.done
 
     @property
     def title(self) -> str:
-        return f"{Path(self.target.path).name} {self.stage.name}"
+        return f"{Path(self.output_run.path).name} {self.stage.name}"
 
     @property
     def seconds(self) -> float:
-        return 0.0 if self.began is None else (self.ended or time.monotonic()) - self.began
+        """The time that the stage has taken in this run."""
+        if self.began is None:
+            return 0.0
+        return (self.ended or time.monotonic()) - self.began
 
     @property
     def rate(self) -> float | None:
-        """Blocks a second. While the stage runs, the time that jobs spent in the queue is left out."""
-        if self.first is None:
+        """Blocks a second. While the stage runs, the time that its jobs spent in the queue is left out."""
+        if self.first_progress is None:
             return None
-        since, count = self.first
-        if self.finished or self.done == count:
-            return (self.done - self.resumed) / (self.seconds or 1)
-        return (self.done - count) / (time.monotonic() - since)
+        since, done_then = self.first_progress
+        if self.finished or self.done == done_then:
+            return (self.done - self.done_before) / (self.seconds or 1)
+        return (self.done - done_then) / (time.monotonic() - since)
 
     def prepare(self) -> None:
-        if not self.ready:
-            self.stage.folder.mkdir(parents=True, exist_ok=True)
-            self.stage.prepare()
-            write_bytes(self.stage.folder / _READY, b"")
-            self.survey()
-            self.target.summarise()
+        """Have the stage create its outputs, unless this run or an earlier one has done so."""
+        if self.prepared:
+            return
+        self.stage.folder.mkdir(parents=True, exist_ok=True)
+        self.stage.prepare()
+        write_bytes(self.stage.folder / _PREPARED_FILE, b"")
+        self.start_counting()
+        self.output_run.write_summary()
 
-    def survey(self) -> None:
-        self.ready, self.wanted = True, self.stage.wanted()
+    def was_prepared_before(self) -> bool:
+        return (self.stage.folder / _PREPARED_FILE).exists()
+
+    def start_counting(self) -> None:
+        """Find out which blocks of the prepared stage have work, and how many are done."""
+        self.prepared = True
+        self.wanted = self.stage.wanted()
         self.total = self.stage.grid.count if self.wanted is None else int(self.wanted.sum())
-        self.resumed = self.done = self.target.ledger.count(self.key, DONE)
+        self.done = self.stage.ledger.count(self.stage.key, DONE)
+        self.done_before = self.done
 
     def recount(self) -> None:
-        ledger = self.target.ledger
-        self.done, self.failing = ledger.count(self.key, DONE), ledger.count(self.key, FAILED)
-        if self.first is None and self.done > self.resumed:
-            self.first = time.monotonic(), self.done
+        """Read the numbers of finished and failed blocks from the ledger."""
+        self.done = self.stage.ledger.count(self.stage.key, DONE)
+        self.failing = self.stage.ledger.count(self.stage.key, FAILED)
+        if self.first_progress is None and self.done > self.done_before:
+            self.first_progress = (time.monotonic(), self.done)
         if self.finished and self.began is not None and self.ended is None:
             self.ended = time.monotonic()
 
+    def give_up(self, why: str | None = None) -> None:
+        self.given_up = True
+        self.why_given_up = why
+
     def skipped(self) -> NDArray[np.bool_]:
-        """For each block, whether it needs no work."""
+        """Return for each block whether it has no work, or is done."""
         skipped = np.zeros(self.stage.grid.count, bool) if self.wanted is None else ~self.wanted
-        skipped[self.target.ledger.done(self.key)] = True
+        skipped[self.stage.ledger.done(self.stage.key)] = True
         return skipped
 
-    def entry(self) -> Entry:
-        grid = self.stage.grid
-        total = self.total if self.ready else grid.count
-        return Entry(self.stage.name, self.key, grid.shape, grid.block, grid.times, total, self.rate)
+    def summary(self) -> StageSummary:
+        stage = self.stage
+        grid = stage.grid
+        total = self.total if self.prepared else grid.count
+        return StageSummary(stage.name, stage.key, grid.shape, grid.block, grid.times, total, self.rate)
 
 
-@dataclass(eq=False)
-class Target:
-    """The caller holds the lock of its work folder, and has fenced off earlier runs."""
+class OutputRun:
+    """Takes the outputs of one operation from a `Decision` to their completion.
 
-    decision: Decision
-    ledger: Ledger
-    tasks: list[Task] = field(default_factory=list)  # none until the geometry is settled
+    The caller holds the lock of the work folder, and has fenced off the workers of earlier runs.
+    """
 
-    def __post_init__(self) -> None:
-        self.operation, self.folder = self.decision.operation, self.decision.folder
-        self.path = self.operation.destination.path
-        self.stages = self.decision.stages
-
-    @property
-    def record(self) -> Manifest:
-        assert self.operation.record is not None
-        return self.operation.record
+    def __init__(self, decision: Decision, ledger: Ledger) -> None:
+        self._decision = decision
+        self.operation = decision.operation
+        self.path = decision.operation.path
+        self.folder = decision.folder
+        self.manifest = decision.manifest
+        self.stages = decision.stages
+        self.ledger = ledger
+        self.stage_runs: list[StageRun] = []  # empty until the shape of the outputs is known
 
     def begin(self) -> None:
-        """Put the decision into effect. Each step leaves what the next run can continue from."""
-        if self.decision.removes:
-            self.operation.destination.remove()
-        self._store(self.record)
-        self._make_tasks()
+        """Put the decision into effect. If a kill comes at any point, the next run can continue."""
+        if self._decision.deletes:
+            self.operation.delete_outputs(self._decision.workdir)
+        self._store(self.manifest)
+        self._start_stages()
 
-    def settle(self) -> None:
-        """Fix the recipe, once the geometry is final."""
-        if self.record.recipe is None and self.operation.settled():
-            self.stages = self.operation.stages()
-            for stage in self.stages:
-                require_within_limits(stage, self.path)
-            self._store(with_recipe(self.record, self.operation, self.stages))
-            self._make_tasks()
+    def fix_recipe(self) -> None:
+        """Store the recipe and start the stages, if the shape of the outputs has just become known."""
+        if self.manifest.recipe is not None or not self.operation.shape_is_known():
+            return
+        self.stages = self.operation.stages()
+        for stage in self.stages:
+            check_limits(stage, self.path)
+        self._store(with_recipe(self.manifest, self.operation, self.stages))
+        self._start_stages()
 
     def finish(self) -> None:
-        if changed := [result for result in self.operation.inputs.values() if result.changed()]:
-            raise StaleOutput(
-                f"{changed[0]} changed while {self.path} was being made from it, so its blocks may be mixed; "
-                'run again with on_change="redo" (--on-change redo)'
-            )
+        """Publish the outputs and mark them complete. All blocks must be done."""
+        for result in self.operation.inputs.values():
+            if result.changed():
+                raise StaleOutput(
+                    f"{result} changed while {self.path} was being made from it, so its blocks may be mixed; "
+                    'run again with on_change="redo" (--on-change redo)'
+                )
         findings = self.operation.finish(self.stages)
-        self.summarise()
-        self._store(replace(self.record, complete=True, findings=findings))
-        self.summarise()
+        self.write_summary()  # a complete output must never have an unfinished summary
+        self._store(replace(self.manifest, complete=True, findings=findings))
+        self.write_summary()  # again, with the new edition of the manifest
+        self.operation.remember_finished(self.manifest)
 
-    def summarise(self) -> None:
-        """Leave what `volproc status` needs to know about the stages."""
-        stages = [asdict(task.entry()) for task in self.tasks]
-        self.folder.write("summary", id=self.record.id, edition=self.record.edition, stages=stages)
+    def write_summary(self) -> None:
+        """Store what `volproc status` needs to know about the stages."""
+        stages = [asdict(stage_run.summary()) for stage_run in self.stage_runs]
+        self.folder.write("summary", id=self.manifest.id, edition=self.manifest.edition, stages=stages)
 
-    def close(self) -> None:
-        for stage in self.stages:
-            stage.bind(None)
-        self.ledger.close()
+    def _store(self, manifest: Manifest) -> None:
+        manifest = replace(manifest, edition=manifest.edition + 1)
+        self.operation.write_manifest(manifest, self._decision.workdir)
+        self.manifest = manifest
+        run_state.current().manifests[self.operation] = manifest
 
-    def _store(self, record: Manifest) -> None:
-        record = replace(record, edition=record.edition + 1)
-        self.operation.destination.write_manifest(record)
-        self.operation.record = record
-
-    def _make_tasks(self) -> None:
-        settled = self.stages if self.record.recipe is not None else []
-        bind(settled, self.record, self.folder, self.ledger)
-        self.tasks = [Task(self, stage, stage.binding.key) for stage in settled]
+    def _start_stages(self) -> None:
+        """Bind the stages to this run. Keep what earlier runs left of them, and delete the rest."""
+        stages = self.stages if self.manifest.recipe is not None else []
+        self.folder.bind(stages, self.manifest, self.ledger)
+        self.stage_runs = [StageRun(self, stage) for stage in stages]
         # What a stage left is of use only if all the stages before it are there too.
-        intact = []
-        for task in self.tasks:
-            if not (task.stage.folder / _READY).exists():
-                break
-            intact.append(task)
-        self._keep_only([task.key for task in intact])
-        was_there = self.decision.stored is not None and not self.decision.removes
-        if was_there and not any(task.stage.outputs for task in intact):
-            self.operation.restart()
-        for task in intact:
-            task.failed_before = self.ledger.count(task.key, FAILED)
-            self.ledger.forget_unfinished(task.key)
-            task.survey()
-        self.summarise()
+        resumed = list(itertools.takewhile(StageRun.was_prepared_before, self.stage_runs))
+        self._delete_other_stages([stage_run.stage.key for stage_run in resumed])
 
-    def _keep_only(self, keys: list[str]) -> None:
-        others = [folder for folder in self.folder.stages.glob("*") if folder.name not in keys]
+        outputs_exist = self._decision.stored is not None and not self._decision.deletes
+        voxels_are_kept = any(stage_run.stage.outputs for stage_run in resumed)
+        if outputs_exist and not voxels_are_kept:
+            for output in self.operation.outputs:
+                output.unpublish()
+
+        for stage_run in resumed:
+            stage_run.failed_before = self.ledger.count(stage_run.stage.key, FAILED)
+            self.ledger.forget_unfinished(stage_run.stage.key)
+            stage_run.start_counting()
+        self.write_summary()
+
+    def _delete_other_stages(self, kept_keys: list[str]) -> None:
+        others = [folder for folder in self.folder.stages.glob("*") if folder.name not in kept_keys]
+        # They are marked first, so that after a kill no half-deleted stage passes for prepared.
         for folder in others:
-            (folder / _READY).unlink(missing_ok=True)
-        self.ledger.keep_only(keys)
+            (folder / _PREPARED_FILE).unlink(missing_ok=True)
+        self.ledger.keep_only(kept_keys)
         for folder in others:
             shutil.rmtree(folder)
-
-
-def bind(stages: list[Stage], record: Manifest, folder: WorkFolder, ledger: Ledger) -> None:
-    for stage in stages:
-        key = stage_key(record, stage.name)
-        stage.bind(Binding(key, folder.stages / key, ledger))

@@ -1,86 +1,106 @@
-"""Which stages run together next, and which of them are linked block to block."""
+"""Phases: the stages that run together next, and the links between them.
+
+A stage is linked to an earlier one if each of its blocks may start as soon as the blocks around it are
+done there. A stage that cannot be linked waits for a later phase.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from volproc.engine.driver.output_run import Target, Task
-from volproc.graph.operation import Operation
+from volproc.engine import daisy_adapter
+from volproc.engine.driver.output_run import OutputRun, StageRun
+from volproc.graph.operation import Operation, operation_of
 from volproc.graph.result import Result
 from volproc.graph.volume import Volume
 
-Phase = dict[Task, list[Task]]  # each task, with those that it is linked to
-
-# daisy spends 1.6 ms on each block of a link with a halo, skipped or not, and 100 times less without.
-_LINKED_BLOCKS, _LINKED_SKIPS, _PLAIN = 100_000, 2_000, 100
+Phase = dict[StageRun, list[StageRun]]  # each stage, with the earlier ones that it is linked to
+Runs = Mapping[Operation, OutputRun]
 
 
-def next_phase(targets: Mapping[Operation, Target]) -> Phase:
-    """Finish the outputs whose blocks are done, and prepare the stages that can start."""
+def next_phase(runs: Runs) -> Phase:
+    """Finish the outputs whose blocks are done. Then prepare and return the stages that can start."""
     phase: Phase = {}
-    for target in targets.values():
-        target.settle()
-        for position, task in enumerate(target.tasks):
-            if task.finished:
-                continue
-            links = None if task.given_up else _links(task, target.tasks[:position], targets, phase)
-            if links is None:
-                break
-            task.prepare()
-            if not task.finished:
-                phase[task] = links
-        inputs_done = all(_complete(result, targets) for result in target.operation.inputs.values())
-        if inputs_done and not target.record.complete and all(task.finished for task in target.tasks):
-            target.finish()
+    for output_run in runs.values():
+        output_run.fix_recipe()
+        _add_stages(output_run, runs, phase)
+        if _can_finish(output_run, runs):
+            output_run.finish()
     return phase
 
 
-def _links(
-    task: Task, earlier: list[Task], targets: Mapping[Operation, Target], phase: Phase
-) -> list[Task] | None:
-    """The running tasks whose blocks `task` reads. None if it has to wait."""
-    stage = task.stage
-    if earlier and stage.follows is earlier[-1].stage:
-        before = earlier[-1:] if not earlier[-1].finished else []
-        if not before and not all(other.finished for other in earlier):
+def _add_stages(output_run: OutputRun, runs: Runs, phase: Phase) -> None:
+    """Add the stages of one operation to `phase`, up to the first that has to wait."""
+    for position, stage_run in enumerate(output_run.stage_runs):
+        if stage_run.finished:
+            continue
+        if stage_run.given_up:
+            return
+        links = _needed_links(stage_run, output_run.stage_runs[:position], runs)
+        if links is None:
+            return
+        if not all(before in phase and _can_link(before, stage_run) for before in links):
+            return
+        stage_run.prepare()
+        if not stage_run.finished:  # a mask may leave it no block
+            phase[stage_run] = links
+
+
+def _can_finish(output_run: OutputRun, runs: Runs) -> bool:
+    if output_run.manifest.complete:
+        return False
+    inputs_finished = all(_is_finished(result, runs) for result in output_run.operation.inputs.values())
+    return inputs_finished and all(stage_run.finished for stage_run in output_run.stage_runs)
+
+
+def _needed_links(stage_run: StageRun, earlier: list[StageRun], runs: Runs) -> list[StageRun] | None:
+    """Return the unfinished stages whose blocks this one reads, or None if it needs one of them whole.
+
+    `earlier` holds the stages of the same operation that come before it.
+    """
+    follows_previous = bool(earlier) and stage_run.stage.follows is earlier[-1].stage
+    if follows_previous and not earlier[-1].finished:
+        return [earlier[-1]]
+    if not all(before.finished for before in earlier):
+        return None
+    if follows_previous:
+        return []
+
+    links = []
+    inputs = list(stage_run.output_run.operation.inputs.values())
+    for result in inputs:
+        if _is_finished(result, runs):
+            continue
+        # A volume that is listed twice also serves as a mask or the like, which may be read anywhere.
+        if inputs.count(result) > 1:
             return None
-    elif not all(other.finished for other in earlier):
+        writer = _writing_stage(result, stage_run, runs)
+        if writer is None:
+            return None
+        if not writer.finished and writer not in links:
+            links.append(writer)
+    return links
+
+
+def _is_finished(result: Result, runs: Runs) -> bool:
+    operation = operation_of(result)
+    if operation is None or operation not in runs:
+        return True
+    return runs[operation].manifest.complete
+
+
+def _writing_stage(result: Result, reader: StageRun, runs: Runs) -> StageRun | None:
+    """Return the stage that writes `result`, if `reader` reads only the blocks around its own."""
+    operation = operation_of(result)
+    if operation is None or not isinstance(result, Volume) or not reader.stage.reads_locally(result):
         return None
-    else:
-        before, inputs = [], list(task.target.operation.inputs.values())
-        for result in inputs:
-            if _complete(result, targets):
-                continue
-            # A volume that is listed twice also serves as a mask or the like, which is read in other ways.
-            producer = _producer(result, task, targets) if inputs.count(result) == 1 else None
-            if producer is None:
-                return None
-            if not producer.finished and producer not in before:
-                before.append(producer)
-    return before if all(other in phase and _worth_linking(other, task) for other in before) else None
-
-
-def _complete(result: Result, targets: Mapping[Operation, Target]) -> bool:
-    target = None if result.operation is None else targets.get(result.operation)
-    return target is None or target.record.complete
-
-
-def _producer(result: Result, task: Task, targets: Mapping[Operation, Target]) -> Task | None:
-    """The task that writes `result`, if `task` reads only the blocks around its own."""
-    if not isinstance(result, Volume) or result.operation is None or not task.stage.in_step(result):
-        return None
-    for other in reversed(targets[result.operation].tasks):
-        if any((v.origin, v.level) == (result.origin, result.level) for v in other.stage.outputs):
-            return other
+    for stage_run in reversed(runs[operation].stage_runs):
+        for written in stage_run.stage.outputs:
+            if written.origin.output is result.origin.output and written.level == result.level:
+                return stage_run
     return None
 
 
-def _worth_linking(before: Task, task: Task) -> bool:
-    grid, halo = task.stage.grid, task.stage.halo
-    if before.stage.grid != grid or any(
-        h > b < n for h, b, n in zip(halo, grid.block, grid.shape, strict=True)
-    ):
-        return False
-    scale = 1 if any(halo) else _PLAIN
-    skips = grid.count - (before.total - before.done)
-    return grid.count <= scale * _LINKED_BLOCKS and skips <= scale * _LINKED_SKIPS
+def _can_link(before: StageRun, after: StageRun) -> bool:
+    skipped = before.stage.grid.count - before.remaining
+    return daisy_adapter.can_link(before.stage.grid, after.stage.grid, after.stage.halo, skipped)

@@ -1,4 +1,4 @@
-"""Phases run in the calling process, one block after another, for `workers=0`."""
+"""Phases that are computed in the calling process, one block after another, for `workers=0`."""
 
 from __future__ import annotations
 
@@ -6,29 +6,34 @@ from collections.abc import Callable
 
 import numpy as np
 
-from volproc.engine.driver.output_run import Task
 from volproc.engine.driver.phases import Phase
-from volproc.engine.worker.attempt import Attempt, Setting, Station, set_up
+from volproc.engine.worker.attempt import Attempt, StageContext, set_up
+from volproc.graph.stage import BlockFunction
 
 
-class Serial:
-    def __init__(self, setting: Setting) -> None:
-        self._setting = setting
-
-    def run(self, phase: Phase, watch: Callable[[], bool]) -> bool:
-        """Try each block. `watch` is called often, and ends the phase early by returning True."""
-        return all(self._run(task, links, watch) for task, links in phase.items())
-
-    def _run(self, task: Task, links: list[Task], watch: Callable[[], bool]) -> bool:
-        linked = [(before.stage, before.wanted) for before in links]
-        station = Station(task.stage, task.target.folder, self._setting, linked)
-        with set_up(task.stage) as function:
-            for index in np.flatnonzero(~task.skipped()):
-                while (attempt := Attempt(station, int(index))).begin():
-                    if attempt.compute(function):
-                        attempt.commit()
-                    if not attempt.again:
-                        break
-                if watch():
+def run_phase(run_token: str, retries: int, phase: Phase, should_stop: Callable[[], bool]) -> bool:
+    """Try each block of each stage in turn. Return False if `should_stop` ended that early."""
+    for stage_run, links in phase.items():
+        context = StageContext(
+            stage=stage_run.stage,
+            folder=stage_run.output_run.folder,
+            run_token=run_token,
+            retries=retries,
+            links=[(before.stage, before.wanted) for before in links],
+        )
+        with set_up(stage_run.stage) as function:
+            for index in np.flatnonzero(~stage_run.skipped()):
+                _try_block(context, function, int(index))
+                if should_stop():
                     return False
-        return True
+    return True
+
+
+def _try_block(context: StageContext, function: BlockFunction, index: int) -> None:
+    """Try a block until it is done or out of retries."""
+    while True:
+        attempt = Attempt(context, index)
+        if attempt.begin() and attempt.compute(function):
+            attempt.commit()
+        if not attempt.should_retry:
+            return

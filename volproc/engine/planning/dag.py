@@ -1,4 +1,4 @@
-"""The operations behind some results, in the order in which they can run, and the limits on them."""
+"""The operations behind some results: their order, and the checks that concern them together."""
 
 from __future__ import annotations
 
@@ -8,38 +8,48 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from volproc.errors import InputError
-from volproc.graph.operation import Operation
+from volproc.graph.grid import MAX_BLOCKS
+from volproc.graph.operation import Operation, operation_of
 from volproc.graph.result import Result
 from volproc.graph.stage import Stage
-from volproc.ops.pyramid.label_levels import overlays
 
-MAX_BLOCKS = 10_000_000  # in one stage
 MAX_VOXELS = 2**31 - 1  # in a block with its halo: labelling libraries count them in 32 bits
 MAX_BYTES = 8 * 2**30  # of one volume, in a block with its halo
 
 
 def named_operations(results: Sequence[Any]) -> list[Operation]:
-    """The operations that make `results`. A stage stands for its outputs, and a list for its items."""
+    """Return the operations that make `results`. A list stands for its items."""
     found: list[Operation] = []
     for result in results:
-        if isinstance(result, list | tuple | Stage):
-            found += named_operations(result.outputs if isinstance(result, Stage) else result)
+        if isinstance(result, list | tuple):
+            found += named_operations(result)
         elif isinstance(result, Operation):
             found.append(result)
-        elif not isinstance(result, Result):
-            raise InputError(f"a run takes what operations such as vp.segment return, not {result!r}")
-        elif result.operation is None:
-            raise InputError(f"{result} is an input, so there is nothing to compute")
+        elif isinstance(result, Result):
+            operation = operation_of(result)
+            if operation is None:
+                raise InputError(f"{result} is an input, so there is nothing to compute")
+            found.append(operation)
+        elif hasattr(result, "outputs"):  # a `vp.Stage`
+            found += named_operations(result.outputs)
         else:
-            found.append(result.operation)
+            raise InputError(f"a run takes what operations such as vp.segment return, not {result!r}")
     if not found:
         raise InputError("name at least one result to compute")
     return found
 
 
 def ordered(named: Iterable[Operation]) -> list[Operation]:
-    """`named` and all that they need, each after its inputs."""
-    order: dict[Operation, None] = {}
+    """Return `named` and all operations that they need, each after those that make its inputs."""
+    operations = _with_upstream(named)
+    hooks = dict.fromkeys(operation.extra_operations for operation in operations)
+    extra = [operation for hook in hooks for operation in hook(operations)]
+    # A hook may also give an operation another input, so all are sorted again.
+    return _with_upstream([*operations, *extra])
+
+
+def _with_upstream(operations: Iterable[Operation]) -> list[Operation]:
+    order: dict[Operation, None] = {}  # a set that keeps its order
 
     def visit(operation: Operation) -> None:
         if operation not in order:
@@ -47,42 +57,48 @@ def ordered(named: Iterable[Operation]) -> list[Operation]:
                 visit(before)
             order[operation] = None
 
-    for operation in named:
-        visit(operation)
-    operations, order = list(order), {}
-    for operation in (*operations, *overlays(operations)):  # which may give labels their image as an input
+    for operation in operations:
         visit(operation)
     return list(order)
 
 
-def require_within_limits(stage: Stage, output: str) -> None:
-    grid, where = stage.grid, f"stage {stage.name} of {output}"
+def check_distinct_outputs(operations: Sequence[Operation]) -> None:
+    """Refuse a run in which two operations share an output, or one would harm an input of another.
+
+    Inputs that an earlier run left unfinished are refused too.
+    """
+    all_inputs = [result for operation in operations for result in operation.inputs.values()]
+    stored_inputs = [result for result in all_inputs if result.operation is None]
+    input_paths = list(dict.fromkeys(path for result in stored_inputs for path in result.stores()))
+    owners: dict[tuple[str, bool], Operation] = {}
+    for operation in operations:
+        for output in operation.outputs:
+            output.check(input_paths)
+            real_path = output.path if "://" in output.path else os.path.realpath(output.path)
+            # One operation may write an image while another adds levels to it.
+            owner = owners.setdefault((real_path, output.in_place), operation)
+            if owner is not operation:
+                raise InputError(f"two operations write {output.path}; give each an output of its own")
+    for result in stored_inputs:
+        result.require_finished()
+
+
+def check_limits(stage: Stage, output: str) -> None:
+    """Refuse a stage of the output at path `output` whose blocks are too many or too large."""
+    grid = stage.grid
+    where = f"stage {stage.name} of {output}"
     if grid.count > MAX_BLOCKS:
         raise InputError(
             f"{where} has {grid.count:,} blocks of {grid.block}, over the limit of {MAX_BLOCKS:,}; "
             "use a larger block"
         )
-    read = tuple(min(b + 2 * h, n) for b, h, n in zip(grid.block, stage.halo, grid.shape, strict=True))
-    metas = [v.meta for v in (*stage.inputs, *stage.outputs) if v.meta.spatial_shape == grid.shape]
-    size = math.prod(read) * max((meta.n_channels * meta.dtype.itemsize for meta in metas), default=0)
-    if math.prod(read) > MAX_VOXELS or size > MAX_BYTES:
+    shape = grid.shape_with_halo(stage.halo)
+    metas = [volume.meta for volume in (*stage.inputs, *stage.outputs)]
+    on_grid = [meta for meta in metas if meta.spatial_shape == grid.shape]
+    bytes_per_voxel = max((meta.n_channels * meta.dtype.itemsize for meta in on_grid), default=0)
+    voxels = math.prod(shape)
+    if voxels > MAX_VOXELS or voxels * bytes_per_voxel > MAX_BYTES:
         raise InputError(
-            f"{where} has blocks of {read} with their halo, over the limit of {MAX_VOXELS:,} voxels "
-            f"or {MAX_BYTES >> 30} GiB; use a smaller block"
+            f"{where} has blocks of {shape} with their halo, over the limit of {MAX_VOXELS:,} voxels "
+            f"or {MAX_BYTES // 2**30} GiB; use a smaller block"
         )
-
-
-def check_distinct_outputs(operations: Sequence[Operation]) -> None:
-    """No two operations share an output, none harms an input of another, and stored inputs are whole."""
-    stored = [r for operation in operations for r in operation.inputs.values() if r.operation is None]
-    paths = list(dict.fromkeys(store for result in stored for store in result.stores()))
-    owners: dict[tuple[str, bool], Operation] = {}
-    for operation in operations:
-        destination = operation.destination
-        destination.check(paths)
-        for path in destination.paths:
-            place = path if "://" in path else os.path.realpath(path)
-            if owners.setdefault((place, destination.in_place), operation) is not operation:
-                raise InputError(f"two operations write {path}; give each an output of its own")
-    for result in stored:
-        result.require_finished()

@@ -1,4 +1,4 @@
-"""From the `workers` argument to a pool of workers for each class of stage."""
+"""From the argument `workers` to a pool of workers for each class of stage."""
 
 from __future__ import annotations
 
@@ -21,27 +21,30 @@ from volproc.ledger import Database
 
 Pool = Launcher | External
 Workers = int | Pool | Mapping[str, int | Pool] | None
-WORKER_MEMORY = 150 * 2**20  # of the interpreter and its libraries
+WORKER_MEMORY = 150 * 2**20  # the bytes that the interpreter and its libraries take
+_USABLE_MEMORY = 0.8  # the share of the free memory that the default workers may take
 _LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
 class Pools:
-    """`host` is the address that workers dial."""
+    """The workers of a run."""
 
-    by_class: dict[str, Pool]
-    host: str
+    by_class: dict[str, Pool]  # by "cpu" and "gpu"
+    host: str = _LOOPBACK  # the driver's address, as the workers dial it
 
-    def resource(self, stage: Stage) -> str:
-        return "gpu" if "gpu" in self.by_class and (stage.needs == "gpu" or stage.prefers_gpu) else "cpu"
+    def class_of(self, stage: Stage) -> str:
+        """Return the class of the workers that compute `stage`."""
+        wants_gpu = stage.needs == "gpu" or stage.prefers_gpu
+        return "gpu" if wants_gpu and "gpu" in self.by_class else "cpu"
 
     @property
-    def local(self) -> bool:
+    def all_local(self) -> bool:
         return all(isinstance(pool, Local) for pool in self.by_class.values())
 
 
 def is_serial(workers: Workers) -> bool:
-    """Whether blocks run in the calling process. This also refuses what is no value for `workers`."""
+    """Return whether blocks are computed in the calling process. Refuse a value that makes no sense."""
     if isinstance(workers, Mapping):
         for name, pool in workers.items():
             checks.one_of("a key of workers", name, RESOURCES)
@@ -58,77 +61,111 @@ def is_serial(workers: Workers) -> bool:
 
 
 def pools_for(workers: Workers, stages: Sequence[Stage], db: Database, host: str | None) -> Pools:
-    needed = next((stage.name for stage in stages if stage.needs == "gpu"), None)
-    wished = needed is not None or any(stage.prefers_gpu for stage in stages)
+    """Return the pools that compute `stages`, and check that their workers can start."""
+    offered = Pools(_offered_pools(workers, stages))
+    used_classes = {offered.class_of(stage) for stage in stages}
+    used = {name: pool for name, pool in offered.by_class.items() if name in used_classes}
+    pools = Pools(_share_cores(used, stages))
+    _check_ledger_is_reachable(pools, db, host)
+    for pool in pools.by_class.values():
+        if isinstance(pool, Launcher):
+            pool.check()
+    if host:
+        return replace(pools, host=host)
+    if db.shared and not pools.all_local:
+        return replace(pools, host=socket.gethostname())
+    return pools
+
+
+def _offered_pools(workers: Workers, stages: Sequence[Stage]) -> dict[str, Pool]:
+    """Return a CPU pool, and a GPU pool if a stage wants one and the workers have GPUs."""
     given: Mapping[str, Any] = workers if isinstance(workers, Mapping) else {"cpu": workers}
-    cpu, gpu = given.get("cpu"), None
-    if wished and "gpu" in given:
-        gpu = _on_devices(given["gpu"]) or (None if isinstance(given["gpu"], numbers.Real) else given["gpu"])
-    elif wished and (needed or isinstance(cpu, Local | Batch | numbers.Real | None)):
-        gpu = _on_devices(cpu)
+    needing_gpu = [stage.name for stage in stages if stage.needs == "gpu"]
+    wants_gpu = bool(needing_gpu) or any(stage.prefers_gpu for stage in stages)
+    cpu = given.get("cpu")
+    gpu = None
+    if wants_gpu and "gpu" in given:
+        gpu = _on_gpus(given["gpu"])
+        if gpu is None and not isinstance(given["gpu"], numbers.Real):
+            gpu = given["gpu"]  # a launcher that the user names for GPU stages is trusted to have GPUs
+    elif wants_gpu:
+        # Nothing tells whether the workers of a command, or external ones, have GPUs.
+        gpus_are_known = isinstance(cpu, Local | Batch | numbers.Real | None)
+        if needing_gpu or gpus_are_known:
+            gpu = _on_gpus(cpu)
         if gpu is not None and isinstance(cpu, Local | Batch):
             cpu = replace(cpu, gpus=None)
-    if needed and gpu is None:
+    if needing_gpu and gpu is None:
         raise InputError(
-            f"stage {needed} needs a GPU, but the workers have none; name them, as in "
+            f"stage {needing_gpu[0]} needs a GPU, but the workers have none; name them, as in "
             "vp.Local(1, gpus=[0]) or vp.Slurm(4, gpus=1), or run it on the CPU"
         )
     if not isinstance(cpu, Launcher | External):
         cpu = Local(_default_count(stages) if cpu is None else int(cpu))
-    pools = Pools({"cpu": cpu} | ({"gpu": gpu} if gpu else {}), _LOOPBACK)
-    used = {pools.resource(stage) for stage in stages}
-    pools = Pools(_sharing_cores({c: p for c, p in pools.by_class.items() if c in used}, stages), _LOOPBACK)
-    pools = replace(pools, host=_host(pools, db, host))
-    for pool in pools.by_class.values():
-        if isinstance(pool, Launcher):
-            pool.check()
-    return pools
+    return {"cpu": cpu} if gpu is None else {"cpu": cpu, "gpu": gpu}
 
 
-def _on_devices(pool: Any) -> Pool | None:
-    """The same kind of workers, one for each GPU. None if they have no GPU."""
+def _on_gpus(pool: Any) -> Pool | None:
+    """Return workers of the same kind as `pool` that have a GPU each, or None if there are no GPUs."""
     if isinstance(pool, Batch):
-        return pool if pool.gpus or any("gpu" in flag for flag in pool.extra_flags()) else None
+        asks_for_gpus = pool.gpus or any("gpu" in flag for flag in pool.extra_flags())
+        return pool if asks_for_gpus else None
     if isinstance(pool, Launcher | External) and not isinstance(pool, Local):
         return pool
-    devices = list(pool.gpus) if isinstance(pool, Local) and pool.gpus is not None else local.devices()
+    names_devices = isinstance(pool, Local) and pool.gpus is not None
+    devices = list(pool.gpus) if names_devices else local.devices()
     if not devices:
         return None
-    pool = pool if isinstance(pool, Local) else Local(int(pool or len(devices)))
+    if not isinstance(pool, Local):
+        pool = Local(int(pool or len(devices)))
     return replace(pool, n=min(pool.n, len(devices)), gpus=devices)
 
 
 def _default_count(stages: Sequence[Stage]) -> int:
-    """A worker for each core, as far as memory allows."""
+    """Return one worker for each core, as far as the memory allows."""
     import psutil
 
-    each = WORKER_MEMORY + max((stage.memory() for stage in stages if stage.grid.count > 1), default=0)
-    return max(1, min(local.cores(), int(0.8 * psutil.virtual_memory().available // each)))
+    block_memory = max((stage.memory() for stage in stages if stage.grid.count > 1), default=0)
+    usable_memory = _USABLE_MEMORY * psutil.virtual_memory().available
+    fitting = int(usable_memory // (WORKER_MEMORY + block_memory))
+    return max(1, min(local.cores(), fitting))
 
 
-def _sharing_cores(pools: dict[str, Pool], stages: Sequence[Stage]) -> dict[str, Pool]:
-    most = max(stage.grid.count for stage in stages)
-    pools = {c: replace(p, n=min(p.n, most)) if isinstance(p, Local) else p for c, p in pools.items()}
-    threads = max(1, local.cores() // max(1, sum(p.n for p in pools.values() if isinstance(p, Local))))
-    return {
-        c: replace(p, threads=p.threads or threads) if isinstance(p, Local) else p for c, p in pools.items()
-    }
+def _share_cores(pools: dict[str, Pool], stages: Sequence[Stage]) -> dict[str, Pool]:
+    """Start no more local workers than there are blocks, and divide the cores among them as threads."""
+    most_blocks = max(stage.grid.count for stage in stages)
+    local_pools = {name: pool for name, pool in pools.items() if isinstance(pool, Local)}
+    counts = {name: min(pool.n, most_blocks) for name, pool in local_pools.items()}
+    shared = dict(pools)
+    for name, pool in local_pools.items():
+        threads = max(1, local.cores() // sum(counts.values()))
+        shared[name] = replace(pool, n=counts[name], threads=pool.threads or threads)
+    return shared
 
 
-def _host(pools: Pools, db: Database, host: str | None) -> str:
-    if host is not None:
-        try:
-            near = ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
-        except (OSError, TypeError, UnicodeError):
-            raise InputError(f"host {host!r} is not a known name or address") from None
+def _check_ledger_is_reachable(pools: Pools, db: Database, host: str | None) -> None:
+    """Refuse an SQLite ledger if workers may run on other hosts."""
+    host_is_loopback = host is not None and _is_loopback(host)
+    if db.shared:
+        return
     for pool in pools.by_class.values():
-        if db.shared or isinstance(pool, Local):
+        if isinstance(pool, Local):
             continue
-        # A command may well start its workers on this machine; a loopback host says that it does.
-        if isinstance(pool, Batch) or (not isinstance(pool, External) if host is None else not near):
-            raise InputError(
-                f"{type(pool).__name__} workers may run on other hosts, which cannot share an SQLite ledger; "
-                'use MongoDB, with db="mongodb://HOST/volproc" (--db)'
-                + ("" if isinstance(pool, Batch) else ', or host="127.0.0.1" if they all run here')
-            )
-    return host or (_LOOPBACK if pools.local or not db.shared else socket.gethostname())
+        message = (
+            f"{type(pool).__name__} workers may run on other hosts, which cannot share an SQLite ledger; "
+            'use MongoDB, with db="mongodb://HOST/volproc" (--db)'
+        )
+        if isinstance(pool, Batch):
+            raise InputError(message)
+        # A command may well start its workers on this machine, and a loopback host says that it does.
+        # An external worker checks for itself when it joins.
+        runs_here = host_is_loopback or (host is None and isinstance(pool, External))
+        if not runs_here:
+            raise InputError(f'{message}, or host="127.0.0.1" if they all run here')
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
+    except (OSError, TypeError, UnicodeError):
+        raise InputError(f"host {host!r} is not a known name or address") from None

@@ -2,205 +2,271 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from volproc.engine.planning.dag import require_within_limits
+from volproc import checks
+from volproc.engine.planning.dag import check_limits, named_operations
+from volproc.engine.workfolder import ledgers
 from volproc.engine.workfolder.folder import WorkFolder
-from volproc.engine.workfolder.ledgers import stored_ledger
 from volproc.errors import InputError, StaleOutput
-from volproc.graph.destination import Destination
+from volproc.graph import run_state
 from volproc.graph.operation import Operation
-from volproc.graph.recipe.description import describe, differences
+from volproc.graph.recipe.comparison import differences
 from volproc.graph.stage import Stage
 from volproc.ledger import DONE, Database, LedgerUnavailable
 from volproc.storage.manifest import Manifest, Recipe, new_token
 
 ON_CHANGE = ("refuse", "redo", "keep")
-_SHOWN = 6  # differences in a message
+_CHANGES_SHOWN = 6  # in one message
 
 
 @dataclass(frozen=True)
 class Policy:
-    named: Sequence[Operation]
+    """The arguments of `run` and `plan` that say what may happen to existing outputs."""
+
+    named: Sequence[Operation]  # the operations of the results that the user named
     db: Database
-    on_change: str = "refuse"
-    overwrite: bool = False
-    workdir: str | None = None
+    on_change: str
+    overwrite: bool
+    workdir: str | None
+
+    @classmethod
+    def checked(
+        cls, results: Sequence[Any], db: str | None, on_change: str, overwrite: bool, workdir: Any
+    ) -> Policy:
+        if workdir is not None:
+            if not isinstance(workdir, str | os.PathLike) or "://" in os.fspath(workdir):
+                raise InputError(
+                    f"workdir must be the path of a folder that all workers can reach, not {workdir!r}"
+                )
+            workdir = os.path.abspath(os.path.expanduser(workdir))
+        return cls(
+            named=named_operations(results),
+            db=ledgers.database(db),
+            on_change=checks.one_of("on_change", on_change, ON_CHANGE),
+            overwrite=bool(overwrite),
+            workdir=workdir,
+        )
 
 
 @dataclass(frozen=True)
 class Decision:
-    """`record` is what the output will hold once the run has begun."""
+    """What a run will do with the outputs of one operation."""
 
     operation: Operation
     stages: list[Stage]
-    stored: Manifest | None
-    record: Manifest
-    removes: bool = False  # whether what is there now goes
-    changes: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    workdir: str | None  # where the work folder is; None means beside the output
+    stored: Manifest | None  # what the outputs have now
+    manifest: Manifest  # what they will have once the run has begun
+    planned_recipe: Recipe  # as much of the recipe as is known now, for the saved plan
+    deletes: bool = False  # whether what is stored now is deleted first
+    changes: list[str] = field(default_factory=list)  # how the recipe differs from the stored one
+    notes: list[str] = field(default_factory=list)  # for the user
 
     @property
     def folder(self) -> WorkFolder:
-        return WorkFolder(self.operation.destination.work_folder())
+        return WorkFolder(self.operation.work_folder(self.workdir))
 
     @property
-    def idle(self) -> bool:
-        return self.record.complete and self.record == self.stored
+    def up_to_date(self) -> bool:
+        """Whether the outputs are finished, and stay exactly as they are."""
+        return self.manifest.complete and self.manifest == self.stored
 
     @property
     def resumes(self) -> bool:
         """Whether any stage keeps its finished blocks."""
-        return bool(self.stored and set(self.stored.tokens.values()) & set(self.record.tokens.values()))
+        if self.stored is None:
+            return False
+        return not set(self.stored.tokens.values()).isdisjoint(self.manifest.tokens.values())
 
 
 def decide(operation: Operation, policy: Policy) -> Decision:
-    """Compare an output with its recipe, writing nothing. Decide on its inputs first."""
-    destination = operation.destination
-    stored = _locate(destination, policy.workdir)
-    operation.record = fresh = Manifest(
-        operation.name,
-        inputs={name: result.path for name, result in operation.inputs.items()},
-        workdir=destination.workdir,
-    )
+    """Compare an operation's outputs with its recipe, and write nothing.
+
+    The outcome goes into the current `RunState`, where the recipes of later operations find it. So the
+    operations that make the inputs must be decided first.
+    """
+    state = run_state.current()
+    stored, workdir = _find_stored(operation, policy.workdir)
+    input_paths = {name: result.path for name, result in operation.inputs.items()}
+    manifest = Manifest(operation.name, inputs=input_paths, workdir=workdir)
+    state.workdirs[operation] = workdir
+    state.manifests[operation] = manifest
+
     stages = operation.stages()
     for stage in stages:
-        require_within_limits(stage, destination.path)
-    if operation.settled():
-        fresh = with_recipe(fresh, operation, stages)
-    # While the geometry is open, the user's code is described all the same, for the saved plan.
-    operation.drawn = fresh.recipe or {
-        stage.name: describe(stage.recipe(), operation, operation.pinned.get(stage.name)) for stage in stages
-    }
-    decision = Decision(operation, stages, stored, fresh)
-    if stored is None and destination.occupied():
-        if not policy.overwrite:
-            raise InputError(
-                f"{destination.path} exists, and is not on record as made by volproc; "
-                "choose another output, or replace it with overwrite=True (--overwrite)"
-            )
-        decision = replace(decision, removes=True)
-    elif stored is not None and policy.overwrite and operation in policy.named:
-        decision = replace(decision, removes=True)
-    elif stored is not None:
-        decision = _compare(
-            decision, stored, replace(policy, on_change="redo") if operation.renews else policy
-        )
-    if policy.workdir not in (None, destination.workdir) and not decision.idle:
-        decision.notes.append(f"{destination.path} keeps the work folder that it has, {decision.folder.path}")
-    operation.record = decision.record
+        check_limits(stage, operation.path)
+    if operation.shape_is_known():
+        manifest = with_recipe(manifest, operation, stages)
+    # The saved plan needs a description of the user's code even while the shape is unknown.
+    planned_recipe = manifest.recipe or {s.name: operation.describe(s, s.recipe()) for s in stages}
+    decision = Decision(operation, stages, workdir, stored, manifest, planned_recipe)
+
+    if stored is None:
+        decision = _start(decision, policy)
+    elif policy.overwrite and operation in policy.named:
+        decision = replace(decision, deletes=True)
+    elif operation.automatic:
+        decision = _compare(decision, stored, replace(policy, on_change="redo"))
+    else:
+        decision = _compare(decision, stored, policy)
+
+    if policy.workdir not in (None, workdir) and not decision.up_to_date:
+        decision.notes.append(f"{operation.path} keeps the work folder that it has, {decision.folder.path}")
+    state.manifests[operation] = decision.manifest
+    if decision.up_to_date:
+        operation.remember_finished(decision.manifest)
     return decision
 
 
-def with_recipe(record: Manifest, operation: Operation, stages: Sequence[Stage]) -> Manifest:
-    return replace(record, recipe=operation.recipe(stages), tokens={s.name: new_token() for s in stages})
+def with_recipe(manifest: Manifest, operation: Operation, stages: Sequence[Stage]) -> Manifest:
+    """Return `manifest` with the recipe of `stages`, and a new token for each."""
+    tokens = {stage.name: new_token() for stage in stages}
+    return replace(manifest, recipe=operation.recipe(stages), tokens=tokens)
 
 
-def stage_key(record: Manifest, name: str) -> str:
-    """The name of a stage's rows in the ledger, and of its folder."""
-    return f"{''.join(c if c.isalnum() else '_' for c in name[:40])}-{record.tokens[name]}"
+def _find_stored(operation: Operation, given_workdir: str | None) -> tuple[Manifest | None, str | None]:
+    """Return the stored manifest and the workdir. An output keeps its work folder while that exists."""
+    stored = operation.read_manifest(given_workdir)
+    if stored is None or stored.workdir == given_workdir:
+        return stored, given_workdir
+    if given_workdir is None or operation.work_folder(stored.workdir).is_dir():
+        return stored, stored.workdir
+    return stored, given_workdir
 
 
-def _locate(destination: Destination, workdir: str | None) -> Manifest | None:
-    """Read the record, and choose the work folder: the one on record while it exists, else the given."""
-    destination.workdir = workdir
-    stored = destination.read_manifest()
-    if stored is not None and stored.workdir != workdir:
-        destination.workdir = stored.workdir
-        if workdir is not None and not destination.work_folder().is_dir():
-            destination.workdir = workdir
-    return stored
-
-
-def _compare(new: Decision, stored: Manifest, policy: Policy) -> Decision:
-    path, recipe = new.operation.destination.path, new.record.recipe
-    if stored.operation != new.record.operation:
-        changes = [f"operation: {stored.operation} -> {new.record.operation}"]
-    elif stored.recipe is None:
-        return replace(
-            new, record=replace(new.record, id=stored.id, revision=stored.revision, edition=stored.edition)
+def _start(decision: Decision, policy: Policy) -> Decision:
+    """Decide on outputs that volproc has not begun."""
+    operation = decision.operation
+    if not any(output.exists() for output in operation.outputs):
+        return decision
+    if not policy.overwrite:
+        raise InputError(
+            f"{operation.path} exists, and is not on record as made by volproc; "
+            "choose another output, or replace it with overwrite=True (--overwrite)"
         )
-    elif recipe is None:
-        changes = ["its extent depends on a layout that is being made anew"]
-    else:
-        changes = differences(stored.recipe, recipe)
+    return replace(decision, deletes=True)
+
+
+def _compare(decision: Decision, stored: Manifest, policy: Policy) -> Decision:
+    """Decide on outputs that an earlier run began or finished."""
+    path = decision.operation.path
+    new = decision.manifest
+    if stored.operation == new.operation and stored.recipe is None:
+        # The earlier run stopped before it knew the shape, so it computed nothing.
+        manifest = replace(new, id=stored.id, revision=stored.revision, edition=stored.edition)
+        return replace(decision, manifest=manifest)
+
+    changes = _changes(stored, new)
     if stored.complete and not changes:
-        return replace(new, record=stored)
-    new = replace(new, changes=changes)
-    state = new.folder.read("state")
-    intact = state is not None and state["id"] == stored.id
-    summary = new.folder.read("summary")
-    if restored := intact and summary and summary["id"] == stored.id and summary["edition"] > stored.edition:
-        intact = False  # the ledger has blocks that this copy of the output lacks
+        return replace(decision, manifest=stored)
+    decision = replace(decision, changes=changes)
+    progress_lost = _why_progress_is_lost(decision.folder, stored)
+
     if changes and policy.on_change == "keep":
-        if recipe is None or _fixed(stored.recipe or {}) != _fixed(recipe):
+        if new.recipe is None or _block_geometry(stored.recipe or {}) != _block_geometry(new.recipe):
             raise _stale(path, changes, "Blocks cannot be kept across this change: use overwrite=True")
-        stored = replace(stored, recipe=recipe, kept=[*stored.kept, *changes])
-        new.notes.append(f"{path} keeps blocks that were made by another recipe: {_listed(changes)}")
+        stored = replace(stored, recipe=new.recipe, kept=[*stored.kept, *changes])
+        decision.notes.append(f"{path} keeps blocks that were made by another recipe: {_listed(changes)}")
         if stored.complete:
-            return replace(new, record=stored)
+            return replace(decision, manifest=stored)
     elif changes and policy.on_change == "refuse":
         if policy.overwrite:
-            return replace(new, removes=True)
-        if stored.complete or (intact and _has_blocks(new.folder, stored, policy.db)):
-            raise _stale(
-                path,
-                changes,
+            return replace(decision, deletes=True)
+        if stored.complete or (not progress_lost and _has_blocks(decision.folder, stored, policy.db)):
+            remedy = (
                 'Use on_change="redo" (--on-change redo) to compute again what this affects, '
-                '"keep" to accept the old blocks, or overwrite=True',
+                '"keep" to accept the old blocks, or overwrite=True'
             )
-    if not intact and stored.tokens:
-        why = "is newer than the output" if restored else "is gone or cleaned"
-        new.notes.append(f"the work folder {new.folder.path} {why}, so {path} starts over")
-    return _redone(new, stored, intact)
+            raise _stale(path, changes, remedy)
+
+    if progress_lost and stored.tokens:
+        decision.notes.append(
+            f"the work folder {decision.folder.path} {progress_lost}, so {path} starts over"
+        )
+    return _keep_unchanged_stages(decision, stored, has_progress=not progress_lost)
 
 
-def _redone(new: Decision, stored: Manifest, intact: bool) -> Decision:
-    """Keep the stages before the first one that changed."""
-    old, recipe, stages = stored.recipe or {}, new.record.recipe or {}, new.stages
-    same = [
-        intact and s.name in stored.tokens and not differences(old.get(s.name), recipe.get(s.name))
-        for s in stages
-    ]
-    if all(same) and not differences(old, recipe):
-        return replace(new, record=replace(stored, workdir=new.record.workdir))
-    # A restart takes down what was published, so every stage that writes the output runs again.
-    kept = next((i for i, stage in enumerate(stages) if stage.outputs or not same[i]), len(stages))
-    tokens = new.record.tokens | {stage.name: stored.tokens[stage.name] for stage in stages[:kept]}
-    record = (
-        replace(new.record, id=stored.id, tokens=tokens, kept=stored.kept, edition=stored.edition)
-        if kept
-        else new.record
-    )
-    other = stored.operation != record.operation or old.get("output") != new.operation.destination.layout
-    return replace(new, record=record, removes=other)
+def _changes(stored: Manifest, new: Manifest) -> list[str]:
+    if stored.operation != new.operation:
+        return [f"operation: {stored.operation} -> {new.operation}"]
+    if new.recipe is None:
+        return ["the tile layout is being recomputed, so the size of this output may change"]
+    return differences(stored.recipe, new.recipe)
 
 
-def _fixed(recipe: Recipe) -> list[tuple[str, str, Any]]:
-    """The parts of a recipe that say where a block lies, and how it is stored."""
+def _why_progress_is_lost(folder: WorkFolder, stored: Manifest) -> str | None:
+    """Return what is wrong with the work folder, or None if it holds the progress of this output."""
+    state = folder.read("state")
+    if state is None or state["id"] != stored.id:
+        return "is gone or cleaned"
+    summary = folder.read("summary")
+    if summary and summary["id"] == stored.id and summary["edition"] > stored.edition:
+        # The output was restored from a backup, so the ledger lists blocks that it lacks.
+        return "is newer than the output"
+    return None
 
-    def parts(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+
+def _keep_unchanged_stages(decision: Decision, stored: Manifest, *, has_progress: bool) -> Decision:
+    """Keep the finished blocks of the stages before the first one that changed."""
+    new = decision.manifest
+    old_recipe = stored.recipe or {}
+    new_recipe = new.recipe or {}
+
+    def is_unchanged(stage: Stage) -> bool:
+        if not has_progress or stage.name not in stored.tokens:
+            return False
+        return not differences(old_recipe.get(stage.name), new_recipe.get(stage.name))
+
+    if all(map(is_unchanged, decision.stages)) and not differences(old_recipe, new_recipe):
+        return replace(decision, manifest=replace(stored, workdir=new.workdir))
+
+    kept_tokens = {}
+    for stage in decision.stages:
+        # Redoing takes down what was published, so every stage that writes an output runs again.
+        if stage.outputs or not is_unchanged(stage):
+            break
+        kept_tokens[stage.name] = stored.tokens[stage.name]
+    if kept_tokens:
+        tokens = new.tokens | kept_tokens
+        new = replace(new, id=stored.id, tokens=tokens, kept=stored.kept, edition=stored.edition)
+
+    other_operation = stored.operation != new.operation
+    other_format = old_recipe.get("output") != decision.operation.output_recipe()
+    return replace(decision, manifest=new, deletes=other_operation or other_format)
+
+
+def _block_geometry(recipe: Recipe) -> dict[tuple[str, str], Any]:
+    """Return the parts of a recipe that say where a block lies and how it is stored, by stage and key."""
+    geometry = {}
+    for stage_name, values in recipe.items():
         for key, value in values.items():
             if key in ("format", "block") or key.startswith("storage"):
-                yield key, value
+                geometry[stage_name, key] = value
             elif key.startswith("source") and isinstance(value, dict):
-                yield key, (value.get("shape"), value.get("roi"))
-
-    return sorted((stage, key, value) for stage, values in recipe.items() for key, value in parts(values))
+                geometry[stage_name, key] = (value.get("shape"), value.get("roi"))
+    return geometry
 
 
 def _has_blocks(folder: WorkFolder, stored: Manifest, db: Database) -> bool:
-    with contextlib.suppress(LedgerUnavailable), stored_ledger(folder, stored.id, db) as ledger:
-        return bool(ledger and any(ledger.count(stage_key(stored, name), DONE) for name in stored.tokens))
-    return True
+    """Return whether any block of the output is finished. If the ledger cannot be reached, assume so."""
+    try:
+        with ledgers.stored_ledger(folder, stored.id, db) as ledger:
+            if ledger is None:
+                return False
+            return any(ledger.count(stored.stage_key(name), DONE) for name in stored.tokens)
+    except LedgerUnavailable:
+        return True
 
 
 def _listed(changes: Sequence[str]) -> str:
-    more = f"; and {len(changes) - _SHOWN} more" if len(changes) > _SHOWN else ""
-    return "; ".join(changes[:_SHOWN]) + more
+    text = "; ".join(changes[:_CHANGES_SHOWN])
+    if len(changes) > _CHANGES_SHOWN:
+        text += f"; and {len(changes) - _CHANGES_SHOWN} more"
+    return text
 
 
 def _stale(path: str, changes: Sequence[str], remedy: str) -> StaleOutput:

@@ -1,9 +1,8 @@
-"""One attempt at one block: begin, compute, then write and record."""
+"""One attempt at one block: begin it, compute it, and then write and record it."""
 
 from __future__ import annotations
 
 import bdb
-import errno
 import socket
 import sys
 import time
@@ -15,155 +14,159 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.engine.workfolder.folder import Superseded, WorkFolder
+from volproc.engine.errors import DISK_FULL, MEMORY_ADVICE, DiskFull, Superseded, is_out_of_space
+from volproc.engine.workfolder.folder import WorkFolder
 from volproc.graph.block import Block
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import DONE, FAILED, OPEN, LedgerUnavailable, Row
 from volproc.ledger.records import encode
 from volproc.memory import peak_memory
 
-DISK_FULL = "the disk is full"
-OUT_OF_MEMORY = "a smaller block, or fewer workers for the same memory, may help"
-_SPARE_LOSSES = 3  # a preempted job is no fault of its block
-_ERROR_LENGTH = 8000
-
-
-class DiskFull(Exception):
-    """No block can be written, so none should be tried."""
+# A block may lose this many workers beyond its retries, since a preempted job is not the block's fault.
+_SPARE_WORKERS = 3
+# A longer error is stored with only its start and its end.
+_ERROR_START = 1000
+_ERROR_END = 7000
 
 
 @dataclass(frozen=True)
-class Setting:
-    """What all attempts of one process share."""
-
-    run: str
-    retries: int
-    log: str = ""
-    host: str = field(default_factory=socket.gethostname)
-
-
-@dataclass(frozen=True)
-class Station:
-    """A bound stage, in the process that computes its blocks."""
+class StageContext:
+    """What all attempts at the blocks of one stage share, in one process."""
 
     stage: Stage
     folder: WorkFolder
-    setting: Setting
-    links: Sequence[tuple[Stage, NDArray[np.bool_] | None]] = ()  # with the blocks that each has work in
+    run_token: str
+    retries: int
+    # The stages that this one is linked to, each with its `wanted` blocks.
+    links: Sequence[tuple[Stage, NDArray[np.bool_] | None]] = ()
+    log: str = ""  # the path of the worker's log; empty on the driver
+    host: str = field(default_factory=socket.gethostname)
 
-    def may_start(self, index: int) -> bool:
-        """Whether the blocks that this one reads are done. Only the ledger's word counts, not daisy's."""
-        near = self.stage.grid.touched(index, self.stage.halo) if self.links else []
+    def inputs_are_done(self, index: int) -> bool:
+        """Return whether the ledger holds the blocks that this one reads. daisy's word does not count."""
+        if not self.links:
+            return True
+        neighbours = self.stage.grid.touched(index, self.stage.halo)
         for before, wanted in self.links:
-            needed = [other for other in near if wanted is None or wanted[other]]
-            if needed and before.binding.ledger.count(before.binding.key, DONE, needed) < len(needed):
+            needed = [other for other in neighbours if wanted is None or wanted[other]]
+            if needed and before.ledger.count(before.key, DONE, needed) < len(needed):
                 return False
         return True
 
 
 @contextmanager
 def set_up(stage: Stage) -> Iterator[BlockFunction]:
-    """A stage's block function, between its set-up and its clean-up."""
-    before, steps = dict(vars(stage)), stage.setup()
-    if not isinstance(steps, Iterator) or not callable(function := next(steps, None)):
-        raise TypeError(f"setup of stage {stage.name} must yield its block function")
+    """Give a stage's block function. Its clean-up runs afterwards, even after an error."""
+    steps = stage.setup()
+    function = next(steps)
     try:
         yield function
     finally:
         next(steps, None)
-        vars(stage).clear()  # what the set-up kept there is no part of the recipe
-        vars(stage).update(before)
 
 
 class Attempt:
-    """`again` tells, once it is over, whether the block should be tried once more."""
+    """One attempt at one block. Call `begin`, `compute` and `commit` in turn, while they return True."""
 
-    def __init__(self, station: Station, index: int) -> None:
-        self.station, self.block = station, Block(station.stage, index)
-        self._ledger, self._key = station.stage.binding.ledger, station.stage.binding.key
+    def __init__(self, context: StageContext, index: int) -> None:
+        self.context = context
+        self.block = Block(context.stage, index)
+        self.should_retry = False  # true once the attempt has failed, if the block has retries left
+        self._ledger = context.stage.ledger
+        self._key = context.stage.key
         self._row = Row(index)
         self._record: bytes | None = None
-        self.again = False
 
     @property
-    def lost(self) -> int:
-        """The earlier attempts whose worker died."""
-        return self._row.attempts - self._row.errors - 1
+    def has_lost_a_worker(self) -> bool:
+        """After `begin`: whether a worker died during an earlier attempt at this block."""
+        return self._row.attempts - self._row.errors > 1
 
     @property
-    def pause(self) -> float:
-        """Seconds before the next attempt, in which a passing fault may pass."""
+    def retry_delay(self) -> float:
+        """The seconds to wait before the next attempt, in case the fault is a passing one."""
         return min(0.05 * 2**self._row.errors, 60)
 
     def read_ahead(self) -> None:
-        with suppress(Exception):  # the block function will meet the same error, and answer for it
-            for volume in self.station.stage.inputs:
-                if self.station.stage.in_step(volume) and self.station.may_start(self.block.index):
-                    self.block.fetch(volume)
+        """Read the block's inputs now, while the worker is still computing the block before."""
+        stage = self.context.stage
+        with suppress(Exception):  # the block function will meet the same error, and it is reported then
+            for volume in stage.inputs:
+                if stage.reads_locally(volume) and self.context.inputs_are_done(self.block.index):
+                    self.block.prefetch(volume)
 
     def begin(self) -> bool:
-        """Note the attempt in the ledger. False if the block needs none, or may have none."""
-        setting, index = self.station.setting, self.block.index
-        row = self._ledger.row(self._key, index) or self._row
-        if row.state == DONE or row.errors > setting.retries or not self.station.may_start(index):
+        """Note the attempt in the ledger.
+
+        Return False if the block is done, is out of retries, or its inputs are not ready.
+        """
+        context = self.context
+        row = self._ledger.row(self._key, self.block.index) or self._row
+        if row.state == DONE or row.errors > context.retries:
             return False
-        if (lost := row.attempts - row.errors) >= setting.retries + _SPARE_LOSSES:
-            error = f"its worker died {lost} times, perhaps out of memory: {OUT_OF_MEMORY}"
-            self._put(replace(row, state=FAILED, errors=setting.retries + 1, error=error))
+        if not context.inputs_are_done(self.block.index):
             return False
-        self._put(replace(row, state=OPEN, attempts=row.attempts + 1, host=setting.host, log=setting.log))
+        lost_workers = row.attempts - row.errors
+        if lost_workers >= context.retries + _SPARE_WORKERS:
+            error = f"its worker died {lost_workers} times, perhaps out of memory: {MEMORY_ADVICE}"
+            self._store(replace(row, state=FAILED, errors=context.retries + 1, error=error))
+            return False
+        self._store(replace(row, state=OPEN, attempts=row.attempts + 1, host=context.host, log=context.log))
         return True
 
     def compute(self, function: BlockFunction) -> bool:
-        with self._guarded():
-            found = function(self.block)
-            self._record = None if found is None else encode(found)
+        """Call the block function. Return False if it failed."""
+        with self._recording_errors():
+            record = function(self.block)
+            self._record = None if record is None else encode(record)
         return self._row.state == OPEN
 
-    def commit(self, timed: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
-        station, index = self.station, self.block.index
-        with self._guarded(), station.folder.committing(station.setting.run, self._key, index):
+    def commit(self, time_limit: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+        """Make the block's writes, within `time_limit`, and then record the block as done."""
+        context = self.context
+        index = self.block.index
+        with self._recording_errors(), context.folder.committing(context.run_token, self._key, index):
             # A worker that was given up for lost may have finished the block after all.
-            if (row := self._ledger.row(self._key, index)) is not None and row.state == DONE:
+            stored = self._ledger.row(self._key, index)
+            if stored is not None and stored.state == DONE:
                 return
-            with timed():
+            with time_limit():
                 while self.block.writes:
-                    self.block.writes.pop(0)()
+                    write = self.block.writes.pop(0)  # popped, so that its array is freed
+                    write()
             seconds = time.time() - self._row.time
-            self._put(
-                replace(self._row, state=DONE, seconds=seconds, memory=peak_memory(), error=""), self._record
-            )
+            done = replace(self._row, state=DONE, seconds=seconds, memory=peak_memory(), error="")
+            self._store(done, self._record)
 
     def fail(self, error: str) -> None:
+        """Record the attempt as failed."""
+        if len(error) >= _ERROR_START + _ERROR_END:
+            error = f"{error[:_ERROR_START]}\n...\n{error[-_ERROR_END:]}"
+        error = error.encode(errors="replace").decode()  # a database takes only valid text
         row = self._row
-        text = (
-            error if len(error) < _ERROR_LENGTH else f"{error[:1000]}\n...\n{error[1000 - _ERROR_LENGTH :]}"
-        )
-        text = text.encode(errors="replace").decode()
-        self._put(
-            replace(row, state=FAILED, errors=row.errors + 1, seconds=time.time() - row.time, error=text)
-        )
-        self.again = self._row.errors <= self.station.setting.retries
-        if self.station.setting.log:
-            print(f"{self.station.stage.name} block {row.block} failed: {text}", file=sys.stderr, flush=True)
+        seconds = time.time() - row.time
+        self._store(replace(row, state=FAILED, errors=row.errors + 1, seconds=seconds, error=error))
+        self.should_retry = self._row.errors <= self.context.retries
+        if self.context.log:
+            print(f"{self.context.stage.name} block {row.block} failed: {error}", file=sys.stderr, flush=True)
 
-    def _put(self, row: Row, record: bytes | None = None) -> None:
+    def _store(self, row: Row, record: bytes | None = None) -> None:
         self._row = replace(row, time=time.time())
         self._ledger.put(self._key, [(self._row, record)])
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _recording_errors(self) -> Iterator[None]:
+        """Turn an error into a failed attempt, unless it concerns the whole run."""
         try:
             yield
         except (Superseded, LedgerUnavailable, bdb.BdbQuit):
             raise
         except (Exception, SystemExit) as error:
-            full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            cause = " ".join(f"{type(error).__name__}: {error}".split())  # on one line
             if isinstance(error, MemoryError) or "out of memory" in cause.lower():
-                cause = f"out of memory: {OUT_OF_MEMORY} ({cause})"
-            self.fail(
-                f"{f'{DISK_FULL}: ' if full else ''}{cause}\n{''.join(traceback.format_exception(error))}"
-            )
-            if full:
+                cause = f"out of memory: {MEMORY_ADVICE} ({cause})"
+            trace = "".join(traceback.format_exception(error))
+            if is_out_of_space(error):
+                self.fail(f"{DISK_FULL}: {cause}\n{trace}")
                 raise DiskFull(cause) from None
+            self.fail(f"{cause}\n{trace}")

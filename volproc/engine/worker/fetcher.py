@@ -1,120 +1,139 @@
-"""The threads that fetch a task's blocks from daisy, and write them once they are computed.
+"""The threads that fetch a stage's blocks from daisy, and write them once they are computed.
 
-A worker computes in its main thread. While it does, the lane of the block before writes that one.
+A worker computes in its main thread. Each block is held by one of these threads from the moment daisy
+hands it out until it is recorded. So one block is written while the next is computed.
 """
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from volproc.engine.daisy_adapter import HUNG_UP, connect
-from volproc.engine.worker.attempt import Attempt, Station
+from volproc.engine import daisy_adapter
+from volproc.engine.worker.attempt import Attempt, StageContext
 from volproc.errors import InputError
-from volproc.graph.grid import Grid
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
+# Seconds to wait before asking again when daisy has no block. The pause doubles each time.
+_SHORTEST_PAUSE = 0.25
+_LONGEST_PAUSE = 10.0
 # Seconds after which a worker gives up on a driver that it has never reached, and on one that it has.
-_UNREACHABLE, _OUT_OF_REACH = 30, 600
+_FIRST_CONTACT_SECONDS = 30
+_LOST_CONTACT_SECONDS = 600
 
 
 @dataclass(eq=False)
-class Offer:
-    """A block that a lane holds. The main thread sets `taken` when it is done with it."""
+class FetchedBlock:
+    """A block that a fetcher's thread hands to the main thread."""
 
-    lanes: Lanes
+    fetcher: BlockFetcher
     attempt: Attempt
-    taken: threading.Event = field(default_factory=threading.Event)
-    then: Callable[[], None] | None = None  # what the lane does before it gives the block back
+    handled: threading.Event = field(default_factory=threading.Event)  # set by the main thread
+    commit: Callable[[], None] | None = None  # set by the main thread, for the fetcher's thread to call
 
 
-class Lanes:
-    """The connections of one worker to one daisy task."""
+class BlockFetcher:
+    """The connections of one worker to one daisy task. It starts fetching at once.
 
-    _patience = _UNREACHABLE
+    Parameters
+    ----------
+    task_id, address
+        The daisy task, and the host and port of its server.
+    context
+        The stage.
+    read_ahead
+        Whether to hold one more block, and read its inputs before it is computed.
+    hand_over
+        Queues a block for the main thread.
+    exit_on_error
+        Ends the worker.
+    """
+
+    _seconds_before_giving_up = _FIRST_CONTACT_SECONDS  # shared by all fetchers of the process
 
     def __init__(
         self,
-        name: str,
+        task_id: str,
         address: tuple[str, int],
-        station: Station,
-        ahead: bool,
-        offer: Callable[[Offer], None],
-        fatal: Callable[[BaseException], NoReturn],
+        context: StageContext,
+        read_ahead: bool,
+        hand_over: Callable[[FetchedBlock], None],
+        exit_on_error: Callable[[BaseException], NoReturn],
     ) -> None:
-        self.station, self.closed = station, threading.Event()
-        self._name, self._address, self._ahead, self._offer, self._fatal = name, address, ahead, offer, fatal
-        # A worker asks for no more blocks than it is about to compute, so that it keeps none from the others.
-        self._asking = threading.Semaphore(1 + ahead)
-        self._reached = time.monotonic()
-        for _ in range(2 + ahead):
-            threading.Thread(target=self._serve, daemon=True).start()
+        self.context = context
+        self.closed = threading.Event()  # set it to end the threads
+        self._task_id = task_id
+        self._address = address
+        self._read_ahead = read_ahead
+        self._hand_over = hand_over
+        self._exit_on_error = exit_on_error
+        self._last_contact = time.monotonic()
+        # A worker asks for no more blocks than it is about to compute, so that it keeps none from others.
+        blocks_to_compute = 2 if read_ahead else 1
+        self._may_ask = threading.Semaphore(blocks_to_compute)
+        for _ in range(blocks_to_compute + 1):  # one more thread writes the block before
+            threading.Thread(target=self._fetch_until_closed, daemon=True).start()
 
-    def _serve(self) -> None:
+    def _fetch_until_closed(self) -> None:
         pause = _SHORTEST_PAUSE
         try:
             while True:
-                self._asking.acquire()
-                client = self._client()
-                while client is not None and self._one_block(client):
+                self._may_ask.acquire()
+                client = self._connect()
+                while client is not None and self._fetch_one(client):
                     pause = _SHORTEST_PAUSE
-                    self._asking.acquire()
-                client = None  # it has to go in the thread that made it
-                # daisy dismisses a client when all blocks are out, though a lost one may come back.
-                closed = self.closed.wait(pause := min(2 * pause, _LONGEST_PAUSE))
-                self._asking.release()
-                if closed:
+                    self._may_ask.acquire()
+                client = None  # it must be dropped in the thread that made it
+                # daisy dismisses a client when all blocks are out. A lost one may come back, so ask again.
+                pause = min(2 * pause, _LONGEST_PAUSE)
+                is_closed = self.closed.wait(pause)
+                self._may_ask.release()
+                if is_closed:
                     return
         except BaseException as error:
-            self._fatal(error)
+            self._exit_on_error(error)
 
-    def _client(self) -> Any:
+    def _connect(self) -> Any:
+        """Return a client, or None for now. Raise an error if the driver stays out of reach."""
+        if self.closed.is_set():
+            return None
         host, port = self._address
-        client = None if self.closed.is_set() else connect(host, port, self._name)
+        client = daisy_adapter.connect(host, port, self._task_id)
         if client is not None:
-            self._reached, Lanes._patience = time.monotonic(), _OUT_OF_REACH
+            self._last_contact = time.monotonic()
+            BlockFetcher._seconds_before_giving_up = _LOST_CONTACT_SECONDS
             return client
-        if not self.closed.is_set() and time.monotonic() - self._reached > self._patience:
+        silence = time.monotonic() - self._last_contact
+        if silence > self._seconds_before_giving_up and not self.closed.is_set():
             raise InputError(f"cannot reach the driver at {host}:{port}; give the run host= (--host)")
         return None
 
-    def _one_block(self, client: Any) -> bool:
-        """Returns whether daisy gave a block. If so, the right to ask has been passed on."""
-        given = False
-        if not self.closed.is_set():
-            with contextlib.suppress(*HUNG_UP), client.acquire_block() as block:  # the phase may have ended
-                if given := block is not None:
-                    self._handle(block)
-        self._reached = time.monotonic()
+    def _fetch_one(self, client: Any) -> bool:
+        """See one block through, and return True. `_may_ask` has then been released for another thread."""
+        given = not self.closed.is_set() and daisy_adapter.take_block(client, self._try_until_done)
+        self._last_contact = time.monotonic()
         return given
 
-    def _handle(self, block: Any) -> None:
-        """Try a block until it is done or has failed for good. To daisy, both are a success."""
+    def _try_until_done(self, daisy_block: Any) -> None:
+        """Try a block until it is done or out of retries."""
         try:
-            index = _index(self.station.stage.grid, block.write_roi.begin)
-            attempt = self._try(index, first=True)
-            while attempt.again and not self.closed.wait(attempt.pause):
-                attempt = self._try(index, first=False)
-        except BaseException as error:
-            self._fatal(error)
+            index = daisy_adapter.block_index(self.context.stage.grid, daisy_block)
+            attempt = self._try_once(index, is_first_try=True)
+            while attempt.should_retry and not self.closed.wait(attempt.retry_delay):
+                attempt = self._try_once(index, is_first_try=False)
+        except BaseException as error:  # caught here, or it could be taken for a closed connection
+            self._exit_on_error(error)
 
-    def _try(self, index: int, *, first: bool) -> Attempt:
-        offer = Offer(self, Attempt(self.station, index))
-        if self._ahead:
-            offer.attempt.read_ahead()
-        self._offer(offer)
-        offer.taken.wait()
-        if first:
-            self._asking.release()
-        if offer.then is not None:
-            offer.then()
-        return offer.attempt
-
-
-def _index(grid: Grid, begin: Any) -> int:
-    """daisy's own block ids are sparse."""
-    return grid.index(tuple(at // size for at, size in zip(begin, (1, *grid.block), strict=True)))
+    def _try_once(self, index: int, *, is_first_try: bool) -> Attempt:
+        fetched = FetchedBlock(self, Attempt(self.context, index))
+        if self._read_ahead:
+            fetched.attempt.read_ahead()
+        self._hand_over(fetched)
+        fetched.handled.wait()
+        if is_first_try:
+            self._may_ask.release()
+        if fetched.commit is not None:
+            fetched.commit()
+        return fetched.attempt

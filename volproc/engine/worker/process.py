@@ -1,12 +1,14 @@
-"""A worker process: it follows a run from phase to phase, and computes the blocks of its class."""
+"""A worker process: it follows a run from phase to phase, and computes the blocks of its class.
+
+The main thread computes. A monitor thread watches the board and the time limits, and each stage has the
+threads of a `BlockFetcher`.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import faulthandler
 import itertools
-import logging
 import os
 import queue
 import sys
@@ -16,224 +18,285 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from volproc.engine.driver.jobs import DISK_FULL_STATUS, TIMED_OUT_STATUS
-from volproc.engine.driver.output_run import bind
-from volproc.engine.worker.attempt import Attempt, DiskFull, Setting, Station, set_up
-from volproc.engine.worker.fetcher import Lanes, Offer
-from volproc.engine.worker.joining import Follower
+from volproc.engine import daisy_adapter
+from volproc.engine.errors import (
+    DISK_FULL,
+    DISK_FULL_STATUS,
+    TIMED_OUT_STATUS,
+    DiskFull,
+    Superseded,
+    is_out_of_space,
+)
+from volproc.engine.worker.attempt import Attempt, StageContext, set_up
+from volproc.engine.worker.fetcher import BlockFetcher, FetchedBlock
 from volproc.engine.workfolder import saved_plan
-from volproc.engine.workfolder.folder import Superseded, WorkFolder
+from volproc.engine.workfolder.board import Board, PostedStage, StageAddress
+from volproc.engine.workfolder.folder import WorkFolder
+from volproc.engine.workfolder.joining import BoardWatcher
 from volproc.errors import InputError, VolprocError
+from volproc.graph import run_state
 from volproc.graph.operation import Operation
 from volproc.graph.stage import BlockFunction, Stage
-from volproc.storage.manifest import Manifest
 
-_READ_AHEAD = 64  # blocks left in a GPU stage, from which it is worth holding the next one
+_READ_AHEAD_BLOCKS = 64  # a GPU worker reads ahead only if the stage has this many blocks left
+_WAKE_UP_PRIORITY = -sys.maxsize  # before any block
 
 
 @dataclass
-class _Serving:
-    """A task on the board, and what its stage has set up here."""
+class _ServedStage:
+    """A stage on the board that this worker serves."""
 
-    described: dict[str, Any]
-    lanes: Lanes
-    function: BlockFunction | None = None
-    stack: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    posted: PostedStage
+    fetcher: BlockFetcher
+    function: BlockFunction | None = None  # None until the first block arrives and the stage is set up
+    clean_up: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
 class Worker:
-    def __init__(self, follower: Follower, needs: str, db: str | None, log: str, *, launched: bool) -> None:
-        self._follower, self._needs, self._given_db, self._log = follower, needs, db, log
-        self._events: queue.PriorityQueue[tuple[int, int, Offer | None]] = queue.PriorityQueue()
-        self._eager = launched and needs == "gpu"
-        self._order = itertools.count()
+    """Computes the blocks of one class, "cpu" or "gpu", until the run has none left.
+
+    `db` is the URL of the run's database if the user gave the worker one, and `log` the path of its log.
+    `launched` is true if the driver started it.
+    """
+
+    def __init__(
+        self, watcher: BoardWatcher, needs: str, db: str | None, log: str, *, launched: bool
+    ) -> None:
+        self._watcher = watcher
+        self._needs = needs
+        self._given_db = db
+        self._log = log
+        # GPU jobs that the driver started also leave between their phases. It starts new ones later.
+        self._leaves_between_phases = launched and needs == "gpu"
+        self._state = run_state.RunState()
         self._operations: list[Operation] = []
-        self._stages: dict[int, dict[str, Stage]] = {}
-        self._serving: dict[str, _Serving] = {}  # by stage key
-        self._writing = threading.Lock()
-        self._deadlines: dict[Attempt, tuple[float, float, int]] = {}
-        self._over: str | None = None
+        self._stages: dict[Operation, dict[str, Stage]] = {}  # by name, once they are bound
+        self._served: dict[str, _ServedStage] = {}  # by the stage's key
+        # The main thread's work, by priority and then by arrival. None only wakes it up.
+        self._queue: queue.PriorityQueue[tuple[int, int, FetchedBlock | None]] = queue.PriorityQueue()
+        self._arrivals = itertools.count()
+        self._writing = threading.Lock()  # held from the end of a block's computing until it is recorded
+        self._deadlines: dict[Attempt, tuple[float, float, int]] = {}  # the time, the limit, the thread
+        self._why_done: str | None = None  # set by the monitor when the worker should clean up and exit
 
     def work(self) -> NoReturn:
+        """Serve the run, and then end the process."""
         try:
-            if (verdict := self._follower.verdict()) is not None:
-                _leave(*verdict)
+            ending = self._watcher.poll()
+            if ending is not None:
+                _exit(*ending)
             threading.Thread(target=self._monitor, daemon=True).start()
-            self._load()
+            self._load_plan()
             board = None
-            while self._over is None:
-                if board is not self._follower.board:
-                    self._follow(board := self._follower.board)
-                if (offer := self._events.get()[2]) is not None:
-                    self._take(offer)
-            self._follow({"tasks": []})
-            _leave(0, self._over)
+            while self._why_done is None:
+                if board is not self._watcher.board:
+                    board = self._watcher.board
+                    self._follow(board)
+                _, _, fetched = self._queue.get()
+                if fetched is not None:
+                    self._handle(fetched)
+            for key in list(self._served):
+                self._stop_serving(key)
+            _exit(0, self._why_done)
         except BaseException as error:
-            _fatal(error)
+            _exit_on_error(error)
 
-    def _load(self) -> None:
-        folder = self._follower.folder
+    # Following the board.
+
+    def _load_plan(self) -> None:
+        folder = self._watcher.folder
         about = folder.read("plan") or {}
         if about.get("volproc") != saved_plan.fingerprint():
             raise InputError(
                 f"this worker has volproc {saved_plan.fingerprint()}, "
                 f"but the driver has {about.get('volproc')}"
             )
-        self._db = self._follower.database(self._given_db)
+        self._db = self._watcher.database(self._given_db)
         with contextlib.suppress(OSError):
             os.chdir(about["cwd"])  # the user's functions may name files as the driver would
-        self._operations = list(saved_plan.load(folder).all)
+        self._operations = list(saved_plan.load(folder).operations)
         saved_plan.require_same_code(folder)
-        logging.getLogger("daisy").setLevel(logging.ERROR)  # it warns of each phase that has ended
-        import daisy  # noqa: F401  (here, and not in several lanes at once)
+        run_state.activate_for_process(self._state)
+        daisy_adapter.load_in_worker()
 
-    def _follow(self, board: dict[str, Any]) -> None:
-        """Open lanes to the tasks on the board, and clean up after those that have left it."""
-        for operation, output in zip(self._operations, board.get("outputs", ()), strict=False):
-            operation.destination.workdir = output["workdir"]
-            operation.record = Manifest(
-                operation.name, output["id"], output["revision"], tokens=output["tokens"]
-            )
-        ours = {self._stage(*t["stage"]).binding.key: t for t in board["tasks"] if t["needs"] == self._needs}
-        for key, serving in list(self._serving.items()):
-            if key not in ours or not board["address"] or ours[key]["id"] != serving.described["id"]:
-                serving.lanes.closed.set()
-            if key not in ours:
-                with self._writing:
-                    serving.stack.close()
-                del self._serving[key]
-        for rank, (key, task) in enumerate(ours.items()):
-            if not board["address"] or (
-                key in self._serving and not self._serving[key].lanes.closed.is_set()
-            ):
-                continue
-            station = self._station(task, board)
-            ahead = self._needs == "gpu" and station.stage.reads_ahead and task["blocks"] >= _READ_AHEAD
-            # Later stages go first, while what they read is still in the page cache.
-            lanes = Lanes(
-                task["id"], board["address"], station, ahead, partial(self._tell, -1 - rank), _fatal
-            )
-            serving = self._serving.setdefault(key, _Serving(task, lanes))
-            serving.described, serving.lanes = task, lanes
+    def _follow(self, board: Board) -> None:
+        """Start fetching the blocks of the stages on the board, and clean up after those that left it."""
+        for operation, manifest in zip(self._operations, board.outputs, strict=True):
+            self._state.manifests[operation] = manifest
+            self._state.workdirs[operation] = manifest.workdir
+        of_this_class = [posted for posted in board.tasks if posted.needs == self._needs]
+        to_serve = {self._stage(posted.stage).key: posted for posted in of_this_class}
 
-    def _stage(self, number: int, name: str) -> Stage:
-        if number not in self._stages:
-            operation = self._operations[number]
-            record, folder = operation.record, WorkFolder(operation.destination.work_folder())
-            assert record is not None
-            ledger = self._db.open(record.id, folder.path)
-            if ledger.marker() not in (folder.read("state") or {}).get("markers", ()):
-                raise InputError(f"{self._db} is not the run's database, {self._follower.board['db']}")
-            ledger.retry_on_disconnect()
-            stages = operation.stages()
-            bind(stages, record, folder, ledger)
-            self._stages[number] = {stage.name: stage for stage in stages}
-        return self._stages[number][name]
+        for key, served in list(self._served.items()):
+            if key not in to_serve:
+                self._stop_serving(key)
+            elif board.address is None or to_serve[key].id != served.posted.id:
+                served.fetcher.closed.set()  # the stage stays set up, since it goes on in a new phase
+        if board.address is None:
+            return
+        for position, (key, posted) in enumerate(to_serve.items()):
+            # Later stages go first, while the blocks that they read are still in the page cache.
+            priority = -1 - position
+            if key not in self._served:
+                self._served[key] = _ServedStage(posted, self._start_fetcher(posted, board, priority))
+            elif self._served[key].fetcher.closed.is_set():
+                self._served[key].fetcher = self._start_fetcher(posted, board, priority)
+                self._served[key].posted = posted
 
-    def _station(self, task: dict[str, Any], board: dict[str, Any]) -> Station:
-        stage = self._stage(*task["stage"])
-        if list(stage.grid.counts) != task["counts"]:
+    def _start_fetcher(self, posted: PostedStage, board: Board, priority: int) -> BlockFetcher:
+        stage = self._stage(posted.stage)
+        if list(stage.grid.counts) != posted.counts:
             raise InputError(f"stage {stage.name} has other blocks here than on the driver")
-        folder = WorkFolder(self._operations[task["stage"][0]].destination.work_folder())
-        links = [(before, before.wanted()) for before in itertools.starmap(self._stage, task["links"])]
-        return Station(stage, folder, Setting(self._follower.run, board["retries"], self._log), links)
+        operation = self._operations[posted.stage[0]]
+        context = StageContext(
+            stage=stage,
+            folder=WorkFolder(operation.work_folder(operation.workdir)),
+            run_token=board.run,
+            retries=board.retries,
+            links=[(before, before.wanted()) for before in map(self._stage, posted.links)],
+            log=self._log,
+        )
+        read_ahead = self._needs == "gpu" and stage.reads_ahead and posted.blocks >= _READ_AHEAD_BLOCKS
+        hand_over = partial(self._enqueue, priority)
+        assert board.address is not None
+        return BlockFetcher(posted.id, board.address, context, read_ahead, hand_over, _exit_on_error)
 
-    def _tell(self, priority: int, offer: Offer | None = None) -> None:
-        self._events.put((priority, next(self._order), offer))
+    def _stop_serving(self, key: str) -> None:
+        served = self._served[key]
+        served.fetcher.closed.set()
+        with self._writing:
+            served.clean_up.close()
+        del self._served[key]  # only now, so that the monitor does not exit during the clean-up
 
-    def _take(self, offer: Offer) -> None:
-        attempt, serving = offer.attempt, self._serving.get(offer.lanes.station.stage.binding.key)
-        if serving is not None and not offer.lanes.closed.is_set():
-            if serving.function is None:
-                serving.function = serving.stack.enter_context(set_up(attempt.station.stage))
-            self._compute(offer, serving.function, serving.described["timeout"])
-        offer.taken.set()
+    def _stage(self, address: StageAddress) -> Stage:
+        position, name = address
+        operation = self._operations[position]
+        if operation not in self._stages:
+            self._stages[operation] = {stage.name: stage for stage in self._bound_stages(operation)}
+        return self._stages[operation][name]
 
-    def _compute(self, offer: Offer, function: BlockFunction, timeout: float | None) -> None:
-        attempt = offer.attempt
+    def _bound_stages(self, operation: Operation) -> list[Stage]:
+        manifest = self._state.manifests[operation]
+        folder = WorkFolder(operation.work_folder(operation.workdir))
+        ledger = self._db.open(manifest.id, folder.path)
+        state = folder.read("state") or {}
+        if ledger.marker() not in state.get("markers", ()):
+            raise InputError(f"{self._db} is not the run's database, {self._watcher.board.db}")
+        ledger.retry_on_disconnect()
+        stages = operation.stages()
+        folder.bind(stages, manifest, ledger)
+        return stages
+
+    # Computing, in the main thread.
+
+    def _enqueue(self, priority: int, fetched: FetchedBlock | None = None) -> None:
+        self._queue.put((priority, next(self._arrivals), fetched))
+
+    def _handle(self, fetched: FetchedBlock) -> None:
+        stage = fetched.attempt.context.stage
+        served = self._served.get(stage.key)
+        if served is not None and not fetched.fetcher.closed.is_set():
+            if served.function is None:
+                served.function = served.clean_up.enter_context(set_up(stage))
+            self._compute(fetched, served.function, served.posted.timeout)
+        fetched.handled.set()
+
+    def _compute(self, fetched: FetchedBlock, function: BlockFunction, timeout: float | None) -> None:
+        attempt = fetched.attempt
         if not attempt.begin():
             return
-        if attempt.lost:  # it may end this worker too, and should take no other block with it
+        # A block that has ended one worker may end this one too, and should take no other block with it.
+        works_alone = attempt.has_lost_a_worker
+        if works_alone:
             with self._writing:
-                pass
-        with self._timed(attempt, timeout):
-            computed = attempt.compute(function)
-        if computed:
-            self._writing.acquire()
-            if attempt.lost:
-                self._commit(attempt, timeout)
-            else:
-                offer.then = partial(self._commit, attempt, timeout)
+                pass  # wait until the block before is recorded
+        with self._time_limit(attempt, timeout):
+            succeeded = attempt.compute(function)
+        if not succeeded:
+            return
+        self._writing.acquire()
+        if works_alone:
+            self._commit(attempt, timeout)
+        else:
+            fetched.commit = partial(self._commit, attempt, timeout)
 
     def _commit(self, attempt: Attempt, timeout: float | None) -> None:
         try:
-            attempt.commit(partial(self._timed, attempt, timeout))
+            attempt.commit(partial(self._time_limit, attempt, timeout))
         finally:
             self._writing.release()
 
     @contextlib.contextmanager
-    def _timed(self, attempt: Attempt, timeout: float | None) -> Iterator[None]:
+    def _time_limit(self, attempt: Attempt, timeout: float | None) -> Iterator[None]:
+        """Have the monitor end the worker if the `with` block takes longer than `timeout`."""
         if timeout is None:
             yield
             return
-        self._deadlines[attempt] = time.monotonic() + timeout, timeout, threading.get_ident()
-        main = threading.current_thread() is threading.main_thread()
-        if main:  # for code that never lets go of the interpreter, so that the monitor cannot run
+        self._deadlines[attempt] = (time.monotonic() + timeout, timeout, threading.get_ident())
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if in_main_thread:
+            # The monitor cannot run while compiled code holds the interpreter's lock, but this can.
             faulthandler.dump_traceback_later(timeout + 10, exit=True)
         try:
             yield
         finally:
             del self._deadlines[attempt]
-            if main:
+            if in_main_thread:
                 faulthandler.cancel_dump_traceback_later()
 
+    # The monitor thread.
+
     def _monitor(self) -> None:
-        follower = self._follower
         try:
             while True:
-                board = follower.board
-                verdict = follower.verdict()
-                # GPU jobs that the driver started leave between their phases too; it starts new ones.
-                coming = (
-                    [t["needs"] for t in follower.board["tasks"]] if self._eager else follower.board["needs"]
-                )
-                if verdict is None and self._needs not in coming:
-                    verdict = 0, f"no {self._needs} blocks are left"
-                if verdict is not None and (
-                    verdict[0] or not any(s.function for s in [*self._serving.values()])
-                ):
-                    _leave(*verdict)
-                self._over = self._over or (verdict and verdict[1])
-                if follower.board is not board or self._over:
-                    self._tell(-sys.maxsize)
-                for attempt, (deadline, timeout, thread) in list(self._deadlines.items()):
-                    if time.monotonic() > deadline:
-                        self._give_up(attempt, timeout, thread)
-                time.sleep(0.02 if follower.near else 0.5)
+                self._check_board()
+                self._check_deadlines()
+                time.sleep(0.02 if self._watcher.driver_is_local else 0.5)
         except BaseException as error:
-            _fatal(error)
+            _exit_on_error(error)
 
-    def _give_up(self, attempt: Attempt, timeout: float, thread: int) -> NoReturn:
-        stack = "".join(traceback.format_stack(sys._current_frames()[thread]))
-        attempt.fail(f"timed out after {timeout:g} s\nIt was at:\n{stack}")
-        self._writing.acquire(timeout=2)
-        _leave(TIMED_OUT_STATUS, "a block timed out, and nothing else can stop it")
+    def _check_board(self) -> None:
+        """Wake the main thread if the board has changed, and end the worker if it is no longer needed."""
+        board_before = self._watcher.board
+        ending = self._watcher.poll()
+        board = self._watcher.board
+        needed = [posted.needs for posted in board.tasks] if self._leaves_between_phases else board.needs
+        if ending is None and self._needs not in needed:
+            ending = (0, f"no {self._needs} blocks are left")
+        if ending is not None:
+            status, why = ending
+            has_clean_up = any(served.function for served in list(self._served.values()))
+            if status != 0 or not has_clean_up:
+                _exit(status, why)
+            self._why_done = self._why_done or why
+        if board is not board_before or self._why_done:
+            self._enqueue(_WAKE_UP_PRIORITY)
+
+    def _check_deadlines(self) -> None:
+        for attempt, (deadline, timeout, thread_id) in list(self._deadlines.items()):
+            if time.monotonic() > deadline:
+                stack = "".join(traceback.format_stack(sys._current_frames()[thread_id]))
+                attempt.fail(f"timed out after {timeout:g} s\nIt was at:\n{stack}")
+                self._writing.acquire(timeout=2)  # give the block before a chance to be recorded
+                _exit(TIMED_OUT_STATUS, "a block timed out, and only ending the worker can stop it")
 
 
-def _fatal(error: BaseException) -> NoReturn:
-    if isinstance(error, DiskFull) or (isinstance(error, OSError) and error.errno == errno.ENOSPC):
-        _leave(DISK_FULL_STATUS, f"the disk is full: {error}")
+def _exit_on_error(error: BaseException) -> NoReturn:
+    if isinstance(error, DiskFull) or is_out_of_space(error):
+        _exit(DISK_FULL_STATUS, f"{DISK_FULL}: {error}")
     if isinstance(error, KeyboardInterrupt):
-        _leave(130, "interrupted")
+        _exit(130, "interrupted")
+    if isinstance(error, Superseded):
+        _exit(1, str(error))
     if isinstance(error, VolprocError):
-        _leave(1 if isinstance(error, Superseded) else 2, str(error))
-    _leave(1, "".join(traceback.format_exception(error)).rstrip())
+        _exit(2, str(error))
+    _exit(1, "".join(traceback.format_exception(error)).rstrip())
 
 
-def _leave(status: int, why: str) -> NoReturn:
-    """Exit at once: lanes may be waiting on daisy, and a hung block would never return."""
+def _exit(status: int, why: str) -> NoReturn:
+    """End the process at once: other threads may be waiting on daisy, and a hung block never returns."""
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
         print(f"volproc worker: {why}", file=sys.stderr, flush=True)

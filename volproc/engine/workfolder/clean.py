@@ -1,55 +1,68 @@
-"""Removing what a finished output no longer needs."""
+"""Removing from a work folder what a finished output no longer needs."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import shutil
+from pathlib import Path
 
 from volproc.engine.workfolder import ledgers, saved_plan
-from volproc.engine.workfolder.folder import SECRET
-from volproc.engine.workfolder.locate import Place, locate
+from volproc.engine.workfolder.board import BOARD_FILE
+from volproc.engine.workfolder.folder import SECRET_FILE
+from volproc.engine.workfolder.locate import Location, locate
 from volproc.errors import InputError
 from volproc.ledger.database import SQLITE_FILE
 
-_FILES = ("state.json", "board.json", "run.json", "fence", SECRET)
-_KEPT = ("summary.json", "audit.json", "lock")  # with the plan, a few kilobytes for `status` and `report`
+_FILES_OF_RUNS = (BOARD_FILE, "run.json", "fence", SECRET_FILE)
+_LEDGER_FILES = (SQLITE_FILE, f"{SQLITE_FILE}-wal", f"{SQLITE_FILE}-shm")
+# These take a few kilobytes, and `status`, `audit` and `report` need them.
+_USUALLY_KEPT = ("summary.json", "audit.json", "lock", "plan.json", saved_plan.PICKLE_FILE)
 
 
 def clean(
     out: str | os.PathLike[str], db: str | None = None, workdir: str | None = None, *, whole: bool = False
 ) -> None:
-    """Remove intermediates, logs and ledger rows; with `whole`, the work folder too."""
-    places = [place for place in locate(out, workdir) if place.folder.path.is_dir()]
-    with contextlib.ExitStack() as stack:
-        for place in places:
-            stack.enter_context(place.folder.locked(place.path))
-        if not all(place.record.complete for place in locate(out, workdir)):
+    """Remove an output's intermediates, logs and ledger rows. With `whole`, remove its work folder too."""
+    locations = [location for location in locate(out, workdir) if location.folder.path.is_dir()]
+    with contextlib.ExitStack() as locks:
+        for location in locations:
+            locks.enter_context(location.folder.locked(location.path))
+        # The manifests are read again, since a run may have changed them before the locks were taken.
+        if not all(location.manifest.complete for location in locate(out, workdir)):
+            path = locations[0].path if locations else out
             raise InputError(
-                f"{places[0].path if places else out} is unfinished, and cleaning would lose its blocks; "
+                f"{path} is unfinished, and cleaning would lose its blocks; "
                 "finish it with `volproc resume`, or delete it together with its work folder"
             )
-        for place in reversed(places):
-            _clean(place, db, whole)
+        for location in reversed(locations):  # the folder of added levels lies inside that of their image
+            _clean_folder(location, db, whole)
 
 
-def _clean(place: Place, db: str | None, whole: bool) -> None:
-    """Only names that volproc wrote: the folder may hold those of other outputs."""
-    folder = place.folder
+def _clean_folder(location: Location, db: str | None, whole: bool) -> None:
+    """Remove files by name only, since the folder may also hold the work folders of other outputs."""
+    folder = location.folder
     folder.fence("")
-    with ledgers.stored_ledger(folder, place.record.id, ledgers.database(db)) as ledger:
+    with ledgers.stored_ledger(folder, location.manifest.id, ledgers.database(db)) as ledger:
         (folder.path / "state.json").unlink(missing_ok=True)
         if ledger is not None:
             ledger.drop()
-    for name in (*_FILES, *(SQLITE_FILE + end for end in ("", "-wal", "-shm")), *(_KEPT if whole else ())):
+    for name in (*_FILES_OF_RUNS, *_LEDGER_FILES):
         (folder.path / name).unlink(missing_ok=True)
-    for inner in (folder.stages, folder.logs):
-        if inner.exists():
-            shutil.rmtree(inner)
-    saved_plan.remove(folder, whole=whole)
+    for inner_folder in (folder.stages, folder.logs):
+        if inner_folder.exists():
+            shutil.rmtree(inner_folder)
+    shutil.rmtree(folder.path / saved_plan.ARRAYS_FOLDER, ignore_errors=True)
     if whole:
-        with contextlib.suppress(OSError):
-            for empty in (folder.path, *folder.path.parents):  # up to that of the output's container
-                empty.rmdir()
-                if empty.suffix == ".volproc":
-                    break
+        for name in _USUALLY_KEPT:
+            (folder.path / name).unlink(missing_ok=True)
+        _remove_while_empty(folder.path)
+
+
+def _remove_while_empty(path: Path) -> None:
+    """Remove an empty work folder, and those above it up to that of the output's container."""
+    with contextlib.suppress(OSError):
+        for folder in (path, *path.parents):
+            folder.rmdir()
+            if folder.suffix == ".volproc":
+                break

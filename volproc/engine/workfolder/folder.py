@@ -1,4 +1,4 @@
-"""An output's work folder: its files, its lock, and the fence against workers of earlier runs."""
+"""An output's work folder: its files, its lock, and the fence against the workers of earlier runs."""
 
 from __future__ import annotations
 
@@ -9,32 +9,36 @@ import os
 import socket
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from volproc.errors import InputError, VolprocError
+from volproc.engine.errors import Superseded
+from volproc.errors import InputError
+from volproc.graph.stage import Stage
+from volproc.ledger import Ledger
 from volproc.storage.fs.atomic import read_json, write_json
-from volproc.storage.manifest import require_format
+from volproc.storage.manifest import Manifest, require_format
 
 FORMAT = 1
-SECRET = "db.secret"  # the database's URL with its password, for as long as a run has workers elsewhere
-_BUSY = (errno.EAGAIN, errno.EACCES)
-_TOKEN = 16  # bytes at the start of the fence; the bytes after them stand for blocks
-
-
-class Superseded(VolprocError):
-    """Another run has taken over the output."""
+SECRET_FILE = "db.secret"  # holds the database's URL with its password, while a run has distant workers
+_LOCK_IS_TAKEN = (errno.EAGAIN, errno.EACCES)
+# The file "fence" begins with the token of the current run. Each byte after it stands for one block, and
+# a worker locks that byte while it writes the block.
+_TOKEN_BYTES = 16
+_BLOCK_INDEX_BITS = 24  # enough for the most blocks that a stage may have
 
 
 @dataclass(frozen=True)
 class WorkFolder:
+    """The folder that holds an output's ledger, intermediates, logs and saved plan."""
+
     path: Path
 
     def read(self, name: str) -> dict[str, Any] | None:
-        """One of the folder's JSON files, or None if it is not there."""
+        """Return the content of the file `name`.json, or None if it is not there."""
         file = self.path / f"{name}.json"
         stored = read_json(file)
         if stored is not None:
@@ -42,28 +46,36 @@ class WorkFolder:
         return stored
 
     def write(self, name: str, **values: Any) -> None:
+        """Replace the file `name`.json."""
         write_json(self.path / f"{name}.json", {"format": FORMAT, **values})
 
     @property
     def stages(self) -> Path:
+        """The folder that holds a folder for each stage."""
         return self.path / "stages"
 
     @property
     def logs(self) -> Path:
         return self.path / "logs"
 
+    def bind(self, stages: Sequence[Stage], manifest: Manifest, ledger: Ledger) -> None:
+        """Give each stage its folder here, and its rows in `ledger`."""
+        for stage in stages:
+            key = manifest.stage_key(stage.name)
+            stage.bind(key, self.stages / key, ledger)
+
     @contextmanager
     def locked(self, output: str) -> Iterator[None]:
-        """Hold the output for one run. The system frees the lock when its holder dies."""
+        """Hold the output at path `output` for one run. The system frees the lock when its holder dies."""
         self.path.mkdir(parents=True, exist_ok=True)
         with open(self.path / "lock", "a+") as file:
-            deadline = time.monotonic() + 0.5  # `held` takes the lock for an instant
-            while not self._try(file.fileno(), fcntl.LOCK_EX):
+            deadline = time.monotonic() + 0.5  # `is_locked` takes the lock for an instant
+            while not self._try_lock(file.fileno(), fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
                     file.seek(0)
+                    holder = file.read() or "just started"
                     raise InputError(
-                        f"another run is writing {output} ({file.read() or 'just started'}); "
-                        "wait for it, or stop it first"
+                        f"another run is writing {output} ({holder}); wait for it, or stop it first"
                     )
                 time.sleep(0.02)
             file.truncate(0)
@@ -72,25 +84,26 @@ class WorkFolder:
             try:
                 yield
             finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # a child that the user's code forked shares the lock
+                # Closing the file is not enough: a child that the user's code forked shares the lock.
+                fcntl.flock(file, fcntl.LOCK_UN)
 
-    def held(self) -> bool:
-        """Whether a run holds the lock."""
+    def is_locked(self) -> bool:
+        """Return whether a run holds the output."""
         try:
             with open(self.path / "lock") as file:
-                return not self._try(file.fileno(), fcntl.LOCK_SH)
+                return not self._try_lock(file.fileno(), fcntl.LOCK_SH)
         except FileNotFoundError:
             return False
 
-    def fence(self, run: str) -> None:
-        """From now on only workers of `run` may write. Returns when the writes of all others have ended."""
+    def fence(self, run_token: str) -> None:
+        """From now on, let only the workers of this run write. Return when all other writes have ended."""
         fence = os.open(self.path / "fence", os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            os.pwrite(fence, run.encode().ljust(_TOKEN), 0)
+            os.pwrite(fence, _token_bytes(run_token), 0)
             os.fsync(fence)
-            patience = time.monotonic() + 5
-            while not _try_range(fence):
-                if time.monotonic() > patience:
+            warn_after = time.monotonic() + 5
+            while not _try_to_lock_all_blocks(fence):
+                if time.monotonic() > warn_after:
                     message = "waiting for a worker of an earlier run to end its write (%s)"
                     logging.getLogger("volproc").warning(message, self.path)
                     fcntl.lockf(fence, fcntl.LOCK_EX)
@@ -99,26 +112,27 @@ class WorkFolder:
             os.close(fence)
 
     @contextmanager
-    def committing(self, run: str, stage: str, block: int) -> Iterator[None]:
-        """The sole right to write one block. A process may hold only one at a time."""
+    def committing(self, run_token: str, stage_key: str, block: int) -> Iterator[None]:
+        """Hold the sole right to write one block. A process may hold only one at a time."""
         try:
             fence = os.open(self.path / "fence", os.O_RDWR)
         except FileNotFoundError:
             raise Superseded(f"{self.path} has been deleted") from None
+        stage_offset = zlib.crc32(stage_key.encode()) << _BLOCK_INDEX_BITS
         try:
-            fcntl.lockf(fence, fcntl.LOCK_EX, 1, _TOKEN + (zlib.crc32(stage.encode()) << 24) + block)
-            # Read under the lock, the token is fresh on NFS too.
-            if os.pread(fence, _TOKEN, 0) != run.encode().ljust(_TOKEN):
+            fcntl.lockf(fence, fcntl.LOCK_EX, 1, _TOKEN_BYTES + stage_offset + block)
+            # The token is read under the lock, which makes it fresh on NFS too.
+            if os.pread(fence, _TOKEN_BYTES, 0) != _token_bytes(run_token):
                 raise Superseded(f"another run has taken over {self.path}")
             yield
         finally:
             os.close(fence)
 
-    def _try(self, file: int, kind: int) -> bool:
+    def _try_lock(self, descriptor: int, kind: int) -> bool:
         try:
-            fcntl.flock(file, kind | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
         except OSError as error:
-            if error.errno in _BUSY:
+            if error.errno in _LOCK_IS_TAKEN:
                 return False
             raise InputError(
                 f"the file system of {self.path} has no locks ({error.strerror}); "
@@ -127,11 +141,15 @@ class WorkFolder:
         return True
 
 
-def _try_range(file: int) -> bool:
+def _token_bytes(run_token: str) -> bytes:
+    return run_token.encode().ljust(_TOKEN_BYTES)
+
+
+def _try_to_lock_all_blocks(fence: int) -> bool:
     try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.lockf(fence, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        if error.errno in _BUSY:
+        if error.errno in _LOCK_IS_TAKEN:
             return False
         raise
     return True

@@ -1,7 +1,7 @@
-"""Which ledger holds an output's progress, and moving it to another database.
+"""Finding the ledger that holds an output's progress, and moving it to another database.
 
-The work folder and the ledger share a marker that each run replaces. So a copy of the folder
-cannot take for its own the blocks that the original went on to finish.
+The work folder and the ledger share a marker, which each run replaces. So a copy of the folder cannot
+take for its own the blocks that the original went on to finish.
 """
 
 from __future__ import annotations
@@ -20,78 +20,98 @@ from volproc.storage.manifest import new_token
 log = logging.getLogger("volproc")
 
 
-def database(db: str | None, default: str = SQLITE) -> Database:
-    return Database(db or os.environ.get("VOLPROC_DB") or default)
+def database(db: str | None) -> Database:
+    """Return the database that the user named, or else the default."""
+    return Database(db or os.environ.get("VOLPROC_DB") or SQLITE)
 
 
 @contextmanager
-def stored_ledger(folder: WorkFolder, output: str, given: Database) -> Iterator[Ledger | None]:
-    """The ledger that holds the progress of the output with this id, or None if there is none.
+def stored_ledger(folder: WorkFolder, output_id: str, given: Database) -> Iterator[Ledger | None]:
+    """Open the ledger that holds the progress of an output. Give None if there is none.
 
-    The folder names its database without a password, so `given` is tried too.
+    `given` is the database that the user named this time.
     """
     state = folder.read("state")
-    if state is None or state["id"] != output:
-        yield None
-        return
-    named = Database(state["db"])
-    if not named.shared:
-        candidates = [named] if (folder.path / SQLITE_FILE).exists() else []
-    else:
-        candidates = [given] if str(given) == str(named) else [db for db in (given, named) if db.shared]
-    for candidate in candidates:
-        with candidate.open(output, folder.path) as ledger:
-            if ledger.marker() in state["markers"]:
-                yield ledger
-                return
+    if state is not None and state["id"] == output_id:
+        for candidate in _candidates(folder, Database(state["db"]), given):
+            with candidate.open(output_id, folder.path) as ledger:
+                if ledger.marker() in state["markers"]:
+                    yield ledger
+                    return
     yield None
 
 
-def claim(folder: WorkFolder, output: str, path: str, db: Database, keys: Sequence[str]) -> Ledger:
-    """Open the output's ledger in `db`, holding the finished blocks of the stages `keys`."""
-    with ExitStack() as stack:
-        ledger = stack.enter_context(db.open(output, folder.path))
+def _candidates(folder: WorkFolder, stored: Database, given: Database) -> list[Database]:
+    """Return the databases to look in. The folder names its own without a password, so `given` is first."""
+    if not stored.shared:
+        return [stored] if (folder.path / SQLITE_FILE).exists() else []
+    if str(given) == str(stored):
+        return [given]
+    return [given, stored] if given.shared else [stored]
+
+
+def claim(folder: WorkFolder, output_id: str, path: str, db: Database, kept_keys: Sequence[str]) -> Ledger:
+    """Open the ledger of the output at `path` in `db`, for a new run.
+
+    It will hold the finished blocks of the stages `kept_keys`, even if they were in another database.
+    """
+    with ExitStack() as on_error:
+        ledger = on_error.enter_context(db.open(output_id, folder.path))
         state = folder.read("state")
-        known = state is not None and state["id"] == output
-        markers = state["markers"] if state and known else []
-        if state and not known:  # the rows of an output that has been deleted or replaced
-            with suppress(LedgerUnavailable), stored_ledger(folder, state["id"], db) as void:
-                if void is not None:
-                    void.drop()
-        if ledger.marker() is None or ledger.marker() not in markers:
-            if state and known and keys and None not in markers:
-                _move(folder, output, path, db, ledger, keys, state["db"])
+        if state is not None and state["id"] != output_id:
+            _drop_rows_of_replaced_output(folder, state["id"], db)
+            state = None
+        markers = state["markers"] if state else []
+        belongs_to_folder = ledger.marker() is not None and ledger.marker() in markers
+        if not belongs_to_folder:
+            # None among the markers means that the last run was killed while it claimed an empty ledger.
+            if state and kept_keys and None not in markers:
+                _move_progress(folder, output_id, path, state["db"], db, ledger, kept_keys)
             else:
                 ledger.drop()
-        old, new = ledger.marker(), new_token()
-        folder.write("state", id=output, db=str(db), markers=[old, new])
-        ledger.set_marker(new)
-        folder.write("state", id=output, db=str(db), markers=[new])
+        # The folder accepts both markers while the ledger's changes, so a kill cannot part the two.
+        new_marker = new_token()
+        folder.write("state", id=output_id, db=str(db), markers=[ledger.marker(), new_marker])
+        ledger.set_marker(new_marker)
+        folder.write("state", id=output_id, db=str(db), markers=[new_marker])
         ledger.retry_on_disconnect()
-        stack.pop_all()
+        on_error.pop_all()
     return ledger
 
 
-def _move(
-    folder: WorkFolder, output: str, path: str, db: Database, to: Ledger, keys: Sequence[str], named: str
+def _drop_rows_of_replaced_output(folder: WorkFolder, output_id: str, db: Database) -> None:
+    with suppress(LedgerUnavailable), stored_ledger(folder, output_id, db) as ledger:
+        if ledger is not None:
+            ledger.drop()
+
+
+def _move_progress(
+    folder: WorkFolder,
+    output_id: str,
+    path: str,
+    old_db: str,
+    new_db: Database,
+    new_ledger: Ledger,
+    kept_keys: Sequence[str],
 ) -> None:
+    """Copy the finished blocks of the stages `kept_keys` from the database that the folder names."""
     remedy = "name the database that holds it, or start over with overwrite=True (--overwrite)"
     try:
-        with stored_ledger(folder, output, db) as old:
-            if old is None and named != SQLITE:
+        with stored_ledger(folder, output_id, new_db) as old_ledger:
+            if old_ledger is None and old_db != SQLITE:
                 raise InputError(
-                    f"the progress of {path} is no longer in the database {named}, "
+                    f"the progress of {path} is no longer in the database {old_db}, "
                     f"or a copy of the output has gone on with it; {remedy}"
                 )
-            to.drop()
-            if old is None:
+            new_ledger.drop()
+            if old_ledger is None:
                 log.warning("the ledger of %s has been deleted, so all its blocks are computed again", path)
                 return
-            log.warning("the progress of %s is in the database %s; moving it to %s", path, named, db)
-            for key in keys:
-                old.copy_to(to, key)
-            to.set_marker(str(old.marker()))
+            log.warning("the progress of %s is in the database %s; moving it to %s", path, old_db, new_db)
+            for key in kept_keys:
+                old_ledger.copy_to(new_ledger, key)
+            new_ledger.set_marker(str(old_ledger.marker()))
     except LedgerUnavailable as error:
         raise InputError(
-            f"the progress of {path} is in the database {named}, but {error}; {remedy}"
+            f"the progress of {path} is in the database {old_db}, but {error}; {remedy}"
         ) from None

@@ -1,4 +1,4 @@
-"""From the path of an output to its record and work folder."""
+"""From the path of an output to its manifest and its work folder."""
 
 from __future__ import annotations
 
@@ -7,47 +7,52 @@ from dataclasses import dataclass
 
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.errors import InputError
-from volproc.graph.destination import LEVELS, Destination, FileDestination, VolumeDestination
 from volproc.storage.manifest import Manifest
-from volproc.storage.zarr_n5.array_reader import LEVELS_MANIFEST_KEY
+from volproc.storage.output import FileOutput, Output
+from volproc.storage.zarr_n5.added_levels import AddedLevels
 from volproc.storage.zarr_n5.image_output import ImageOutput
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
+    """An output that volproc has begun or finished, as it is found on disk."""
+
     path: str
-    record: Manifest
+    manifest: Manifest
     folder: WorkFolder
-    in_place: bool  # whether it is the levels that were added to what is at `path`
+    in_place: bool  # true if it is the levels that were added to the image at `path`
 
 
-def locate(out: str | os.PathLike[str], workdir: str | None = None) -> list[Place]:
-    """What volproc has made or begun at `out`: the output, and the levels added to it in place."""
-    workdir = workdir and os.path.abspath(workdir)
-    output, places = ImageOutput(out), []
-    if "://" in output.path or os.path.isdir(output.path):
-        destination: Destination = VolumeDestination(ImageOutput.at(output.path))
-        levels = ImageOutput.at(output.path).read_manifest(LEVELS_MANIFEST_KEY)
-        records = {
-            "": destination.read_manifest(),
-            LEVELS: levels and Manifest.from_json(levels, output.path),
-        }
-    else:
-        destination = FileDestination(out)
-        destination.workdir = workdir
-        records = {"": destination.read_manifest()}
-    for inner, record in records.items():
-        if isinstance(record, Manifest):
-            owner = destination
-            if lead := record.lead:
-                owner = VolumeDestination(
-                    ImageOutput(lead if "://" in lead else os.path.join(output.path, lead))
-                )
-            owner.workdir = workdir or record.workdir
-            places.append(Place(output.path, record, WorkFolder(owner.work_folder() / inner), bool(inner)))
-    if not places:
-        why = (
-            "was not made by volproc" if destination.occupied() else "does not exist, and no run has begun it"
-        )
-        raise InputError(f"{output.path} {why}")
-    return places
+def locate(out: str | os.PathLike[str], workdir: str | None = None) -> list[Location]:
+    """Return what volproc has begun or finished at `out`: an output, levels added in place, or both."""
+    workdir = os.path.abspath(workdir) if workdir else None
+    outputs = _possible_outputs(out)
+    locations = []
+    for output in outputs:
+        manifest = output.read_manifest(workdir)
+        if manifest is not None:
+            owner = _work_folder_owner(output, manifest)
+            folder = WorkFolder(owner.work_folder(workdir or manifest.workdir))
+            locations.append(Location(output.path, manifest, folder, output.in_place))
+    if locations:
+        return locations
+    if outputs[0].exists():
+        raise InputError(f"{outputs[0].path} was not made by volproc")
+    raise InputError(f"{outputs[0].path} does not exist, and no run has begun it")
+
+
+def _possible_outputs(out: str | os.PathLike[str]) -> list[Output]:
+    path = ImageOutput(out).path
+    if "://" not in path and not os.path.isdir(path):
+        return [FileOutput(out)]
+    image = ImageOutput.at(path)
+    return [image, AddedLevels(path, image.kind)]
+
+
+def _work_folder_owner(output: Output, manifest: Manifest) -> Output:
+    """The later outputs of an operation share the work folder of its first."""
+    if not manifest.lead:
+        return output
+    if "://" in manifest.lead:
+        return ImageOutput(manifest.lead)
+    return ImageOutput(os.path.join(output.path, manifest.lead))

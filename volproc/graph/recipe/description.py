@@ -1,4 +1,8 @@
-"""Recipes: readable JSON for parameters, inputs and users' code, and the differences between two."""
+"""Describing parameters, inputs and the user's code as readable JSON.
+
+Equal values get the same description in every process, and other values get another. Descriptions are
+stored in outputs, so the keys and texts in this module must not change.
+"""
 
 from __future__ import annotations
 
@@ -17,97 +21,84 @@ import numpy as np
 
 from volproc.graph.recipe import user_code
 from volproc.graph.recipe.syntax import code_digest, digest
-from volproc.graph.recipe.user_code import installed, is_users, is_users_module
+from volproc.graph.recipe.user_code import is_library_file, is_user_module, is_user_module_name
 from volproc.graph.result import Result
 
-_READABLE = 2000  # characters; a longer part of a recipe is replaced by its digest
-_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^\s]*@")
+_LONGEST_DESCRIPTION = 2000  # characters; a longer part of a recipe is replaced by its digest
+_PASSWORD_IN_URL = re.compile(r"(?<=://)([^/:@\s]*):[^\s]*@")
 
 
 def describe(
-    values: Mapping[str, Any], owner: object = None, pinned: Mapping[str, Any] | None = None
+    values: Mapping[str, Any], owner: object = None, saved: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """JSON that is the same in every process for equal values, and differs for others.
+    """Return the description of each of `values`, which belong to the operation `owner`.
 
-    `owner` is the operation that they belong to. A value that holds code takes its description from
-    `pinned`, if it has one there: a pickle changes the look of code, though not what it does.
+    Pickling changes how code looks, though not what it does. So for an operation from a saved plan, a
+    value that holds code keeps the description that it has in `saved`.
     """
     described = {}
     for key, value in values.items():
         describer = _Describer(owner)
-        found = describer.describe(value)
-        described[key] = pinned.get(key, found) if pinned and describer.met_code else found
+        described[key] = describer.describe(value)
+        if saved and key in saved and describer.found_code:
+            described[key] = saved[key]
     return described
 
 
-def describe_import(value: Any) -> Any:
-    """Something of the user's that each worker imports, without the globals that its code fills in."""
-    return _Describer(None, captured=True, lazy=False).describe(value)
+def describe_imported(value: Any) -> Any:
+    """Describe something in a user's module that each worker imports for itself.
 
-
-def differences(old: Any, new: Any, where: str = "") -> list[str]:
-    """One line for each place where two recipes differ."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        made = [(each.get("id"), each.get("revision")) for each in (old, new) if "revision" in each]
-        if len(made) == 2 and made[0] != made[1]:
-            return [f"{where}: it is not the one used before, or has been made anew"]
-        return [
-            line
-            for key in {**old, **new}
-            for line in differences(old.get(key), new.get(key), f"{where}.{key}".lstrip("."))
-        ]
-    # 2 is not 2.0, for arithmetic on integer voxels.
-    same = json.dumps(old, sort_keys=True) == json.dumps(new, sort_keys=True)
-    return [] if same else [f"{where}: {_brief(old)} -> {_brief(new)}"]
-
-
-def _brief(value: Any) -> str:
-    text = "none" if value is None else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 70 else f"{text[:67]}..."
-
-
-def _name(thing: Any) -> str:
-    """The package and name. Libraries move things between their private modules."""
-    return f"{(getattr(thing, '__module__', None) or '').partition('.')[0]}.{thing.__name__}".lstrip(".")
+    Globals that its code assigns are left out, since they are not yet filled in a new process.
+    """
+    return _Describer(None, captured=True, skip_assigned_globals=True).describe(value)
 
 
 class _Describer:
-    def __init__(self, owner: object, *, captured: bool = False, lazy: bool = True) -> None:
-        self._seen: dict[tuple[int, bool], tuple[Any, Any]] = {}  # holds the values, so ids stay unique
-        self._owner, self._captured, self._lazy = owner, captured, lazy
-        self.met_code = False
+    """Describes one value, with all that it refers to.
+
+    A value is *captured* if it is reached through the user's code, as a closure, global or default, and
+    was not given as an argument. Such values are described more strictly, and never in plain text.
+    """
+
+    def __init__(self, owner: object, *, captured: bool = False, skip_assigned_globals: bool = False) -> None:
+        self._owner = owner
+        self._captured = captured
+        self._skip_assigned_globals = skip_assigned_globals
+        # By id: the value, so that no other gets its id, and its description.
+        self._seen: dict[tuple[int, bool], tuple[Any, Any]] = {}
+        self.found_code = False
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, np.generic):
-            if self._captured:  # its type decides that of the voxels which it meets
+            if self._captured:  # its type decides the type of the voxels that it is combined with
                 return f"{value.dtype} {value}"
             value = value.item()
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         if isinstance(value, str):
             # Recipes travel with outputs, and text that code captures may be a secret.
-            return f"text {digest(value)}" if self._captured else _PASSWORD.sub(r"\1@", value)
+            return f"text {digest(value)}" if self._captured else _PASSWORD_IN_URL.sub(r"\1@", value)
         if value is None or type(value) in (bool, int):
             return value
         if type(value) is float:
             return value if math.isfinite(value) else repr(value)
-        key = id(value), self._captured
+
+        key = (id(value), self._captured)
         if key not in self._seen:
-            self._seen[key] = value, "itself"
-            described = self._compound(value)
-            text = json.dumps(described, sort_keys=True)
-            self._seen[key] = value, described if len(text) <= _READABLE else f"digest {digest(text)}"
+            self._seen[key] = (value, "itself")  # what a value that refers back to this one gets
+            self._seen[key] = (value, _shortened(self._describe_data(value)))
         return self._seen[key][1]
 
-    def _compound(self, value: Any) -> Any:
+    def _describe_data(self, value: Any) -> Any:
         if isinstance(value, Result):
             if self._owner is not None and value.operation is self._owner:
                 return f"its output {os.path.basename(str(value.path))}"
             return _Describer(None).describe(value.identity())
         if isinstance(value, dict):
-            described = self._each(value)
-            ordered = self._captured and len(value) > 1  # code may go through it
-            return described | ({"(order)": digest(json.dumps(list(described)))} if ordered else {})
+            described = self._describe_each(value)
+            if self._captured and len(value) > 1:  # code may loop over it, so its order counts
+                described["(order)"] = digest(json.dumps(list(described)))
+            return described
         if isinstance(value, list | tuple):
             return [self.describe(item) for item in value]
         if isinstance(value, set | frozenset):
@@ -119,122 +110,172 @@ class _Describer:
         if isinstance(value, np.ndarray) and type(value) is not np.ma.MaskedArray:
             if value.dtype.hasobject:
                 return self.describe(value.tolist())
-            return f"{value.dtype} {value.shape} {digest(np.ascontiguousarray(value).ravel().view(np.uint8))}"
-        return self._code(value)
+            content = np.ascontiguousarray(value).ravel().view(np.uint8)
+            return f"{value.dtype} {value.shape} {digest(content)}"
+        return self._describe_code(value)
 
-    def _code(self, value: Any) -> Any:
-        self.met_code = True
+    def _describe_code(self, value: Any) -> Any:
+        self.found_code = True
         if isinstance(value, ModuleType):
-            return self._module(value)
+            return self._describe_module(value)
         if isinstance(value, FunctionType):
-            return self._function(value)
+            return self._describe_function(value)
         if isinstance(value, MethodType):
             return {"method": self.describe(value.__func__), "of": self.describe(value.__self__)}
         if isinstance(value, type):
-            return self._class(value)
+            return self._describe_class(value)
         if isinstance(value, property):
             return self.describe(value.fget)
         if isinstance(value, functools.cached_property):
             return self.describe(value.func)
         if isinstance(value, weakref.WeakKeyDictionary):
             return "a cache"
-        has_state = isinstance(value, functools.partial | np.vectorize) or is_users(type(value).__module__)
-        if callable(value) and hasattr(value, "__wrapped__") and not has_state:
-            return self.describe(value.__wrapped__)  # a cached, compiled or static function
-        return self._object(value)
+        if _only_wraps_a_function(value):
+            return self.describe(value.__wrapped__)
+        return self._describe_object(value)
 
-    def _key(self, key: Any) -> str:
-        return key if isinstance(key, str) else json.dumps(self.describe(key))
+    def _describe_each(self, values: Mapping[Any, Any]) -> dict[str, Any]:
+        described = {}
+        for key, value in values.items():
+            text_key = key if isinstance(key, str) else json.dumps(self.describe(key))
+            described[text_key] = self.describe(value)
+        return described
 
-    def _each(self, values: Mapping[Any, Any]) -> dict[str, Any]:
-        return {self._key(key): self.describe(item) for key, item in values.items()}
-
-    def _hidden(self, values: Mapping[str, Any]) -> Any:
-        before, self._captured = self._captured, True
+    def _describe_captured(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        was_captured = self._captured
+        self._captured = True
         try:
-            return self._each(values)
+            return self._describe_each(values)
         finally:
-            self._captured = before
+            self._captured = was_captured
 
-    def _function(self, function: FunctionType) -> Any:
+    def _describe_function(self, function: FunctionType) -> Any:
         code = function.__code__
-        uses: dict[str, Any] = {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            try:
-                uses[name] = cell.cell_contents
-            except ValueError:  # not yet assigned
-                continue
-        if installed(code.co_filename):
-            name = _name(function)
-            if not is_users(function.__module__) and "<" not in function.__qualname__:
-                inner = getattr(getattr(function, "__wrapped__", function), "__code__", code)
-                ours = name.partition(".")[0] in user_code.OURS
-                return name if ours else {"name": name, "code": code_digest(inner)}
-            return {"made by": code.co_qualname, "uses": self._hidden(uses)}  # a library's wrapper or closure
-        user_code.note(function.__module__, function.__qualname__)
-        filled = () if self._lazy else user_code.operands(code, "STORE_GLOBAL")
-        uses |= {name: value for name, value in user_code.globals_of(function).items() if name not in filled}
-        for name, value in list(uses.items()):
-            uses |= user_code.attributes(name, value, code)
-        # Of a module that the code names, only what it takes counts.
-        uses = {
-            name: value.__name__ if isinstance(value, ModuleType) else value for name, value in uses.items()
-        }
-        positional = code.co_varnames[: code.co_argcount]
-        uses |= zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
-        uses |= function.__kwdefaults__ or {}
-        described = {"code": code_digest(code), **user_code.imports(function)}
-        return described | ({"uses": self._hidden(uses)} if uses else {})
+        if is_library_file(code.co_filename):
+            return self._describe_library_function(function)
+        user_code.track(function.__module__, function.__qualname__)
+        uses = user_code.values_used_by(function, skip_assigned_globals=self._skip_assigned_globals)
+        described: dict[str, Any] = {"code": code_digest(code), **user_code.imported_modules(function)}
+        if uses:
+            described["uses"] = self._describe_captured(uses)
+        return described
 
-    def _module(self, module: ModuleType) -> Any:
-        if not is_users_module(module):
+    def _describe_library_function(self, function: FunctionType) -> Any:
+        code = function.__code__
+        made_at_run_time = is_user_module_name(function.__module__) or "<" in function.__qualname__
+        if made_at_run_time:  # a wrapper or closure, which may hold a function of the user's
+            return {
+                "made by": code.co_qualname,
+                "uses": self._describe_captured(user_code.closure_of(function)),
+            }
+        name = _public_name(function)
+        if name.partition(".")[0] in user_code.KNOWN_BY_NAME:
+            return name
+        # A library may have two functions of one name in different modules, so their code tells them apart.
+        unwrapped = getattr(function, "__wrapped__", function)
+        return {"name": name, "code": code_digest(getattr(unwrapped, "__code__", code))}
+
+    def _describe_module(self, module: ModuleType) -> Any:
+        if not is_user_module(module):
             return f"module {module.__name__}"
-        public = {k: v for k, v in vars(module).items() if k[0] not in "_@" and not isinstance(v, ModuleType)}
-        for name in public:
-            user_code.note(module.__name__, name)
-        return self._hidden(public)
+        members = {}
+        for name, member in vars(module).items():
+            # Names that start with @ are pytest's, in rewritten assertions.
+            if not name.startswith(("_", "@")) and not isinstance(member, ModuleType):
+                members[name] = member
+                user_code.track(module.__name__, name)
+        return self._describe_captured(members)
 
-    def _class(self, kind: type) -> Any:
-        if not is_users(kind.__module__):
-            return _name(kind)
-        user_code.note(kind.__module__, kind.__qualname__)
-        members = {name: member for name, member in vars(kind).items() if _is_written(name, member)}
-        return {"bases": self.describe(kind.__bases__), "members": self._hidden(members)}
+    def _describe_class(self, cls: type) -> Any:
+        if not is_user_module_name(cls.__module__):
+            return _public_name(cls)
+        user_code.track(cls.__module__, cls.__qualname__)
+        members = {name: member for name, member in vars(cls).items() if _is_written_by_hand(name, member)}
+        return {"bases": self.describe(cls.__bases__), "members": self._describe_captured(members)}
 
-    def _object(self, value: Any) -> Any:
-        if type(value).__module__.partition(".")[0] == "torch" and hasattr(value, "detach"):
-            tensor = value.detach().cpu()  # its pickle holds a memory address
-            return self.describe((tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy())
-        if type(value).__module__.startswith("torch.jit") and hasattr(value, "state_dict"):
-            return self._each({"code": digest(getattr(value, "code", "")), **value.state_dict()})
+    def _describe_object(self, value: Any) -> Any:
+        """Describe an object by its type and by what pickling it would store."""
+        module_name = type(value).__module__
+        package = module_name.partition(".")[0]
+        if package == "torch" and hasattr(value, "detach"):
+            return self.describe(_tensor_as_array(value))  # its pickle holds a memory address
+        if module_name.startswith("torch.jit") and hasattr(value, "state_dict"):
+            return self._describe_each({"code": digest(getattr(value, "code", "")), **value.state_dict()})
         try:
-            parts = value.__reduce_ex__(4)
+            reduced = value.__reduce_ex__(4)
         except Exception:  # locks, open files and the like; some may still hold plain attributes
-            parts = (None, (), getattr(value, "__dict__", None))
-        if isinstance(parts, str):
-            return _name(value) if hasattr(value, "__name__") else parts
-        maker, arguments, state, items, pairs = (*parts, None, None, None)[:5]
-        made = {
-            "maker": maker if isinstance(maker, FunctionType) and maker.__module__ != "copyreg" else None,
-            "from": [part for part in arguments or () if part is not type(value)] or None,
-            "items": [*(items or ()), *(pairs or ())] or None,
-        }
-        found = {name: self.describe(part) for name, part in made.items() if part is not None}
-        if isinstance(state, dict):
-            cached = (
-                n for n in state if isinstance(getattr(type(value), str(n), 0), functools.cached_property)
-            )
-            found["state"] = self._each(
-                {name: state[name] for name in sorted(state.keys() - cached, key=str)}
-            )
-        else:
-            found["state"] = {} if state is None else self.describe(state)
-        return {"type": self.describe(type(value)), **found}
+            reduced = (None, (), getattr(value, "__dict__", None))
+        if isinstance(reduced, str):  # it is pickled by name
+            return _public_name(value) if hasattr(value, "__name__") else reduced
+        maker, arguments, state, list_items, dict_items = (*reduced, None, None, None)[:5]
+        # With this method, a class of volproc's keeps the description that it had in earlier releases,
+        # however its attributes have changed since.
+        if hasattr(type(value), "captured_state") and _is_defined_by_volproc(type(value).captured_state):
+            state = value.captured_state()
+
+        described = {}
+        if isinstance(maker, FunctionType) and maker.__module__ != "copyreg":
+            described["maker"] = self.describe(maker)
+        arguments = [argument for argument in arguments or () if argument is not type(value)]
+        if arguments:
+            described["from"] = self.describe(arguments)
+        items = [*(list_items or ()), *(dict_items or ())]
+        if items:
+            described["items"] = self.describe(items)
+        described["state"] = self._describe_state(type(value), state)
+        return {"type": self.describe(type(value)), **described}
+
+    def _describe_state(self, cls: type, state: Any) -> Any:
+        if state is None:
+            return {}
+        if not isinstance(state, dict):
+            return self.describe(state)
+        # Whether a cached property has been computed yet makes no difference to the result.
+        names = [
+            name for name in state if not isinstance(getattr(cls, str(name), None), functools.cached_property)
+        ]
+        return self._describe_each({name: state[name] for name in sorted(names, key=str)})
 
 
-def _is_written(name: str, member: Any) -> bool:
-    """Whether a class's member is the author's, and not added by Python or a dataclass."""
+def _shortened(described: Any) -> Any:
+    text = json.dumps(described, sort_keys=True)
+    return described if len(text) <= _LONGEST_DESCRIPTION else f"digest {digest(text)}"
+
+
+def _public_name(thing: Any) -> str:
+    """Return the package and the name, without the modules between: libraries move things among those."""
+    module_name = getattr(thing, "__module__", None) or ""
+    package = module_name.partition(".")[0]
+    return f"{package}.{thing.__name__}" if package else thing.__name__
+
+
+def _is_defined_by_volproc(method: Any) -> bool:
+    return getattr(method, "__module__", "").startswith("volproc.")
+
+
+def _only_wraps_a_function(value: Any) -> bool:
+    """Return True for a cached, compiled or static function, which adds nothing to the one inside."""
+    if not callable(value) or not hasattr(value, "__wrapped__"):
+        return False
+    has_state = isinstance(value, functools.partial | np.vectorize) or is_user_module_name(
+        type(value).__module__
+    )
+    return not has_state
+
+
+def _tensor_as_array(tensor: Any) -> Any:
+    tensor = tensor.detach().cpu()
+    if "bfloat" in str(tensor.dtype):  # numpy has no such type
+        tensor = tensor.float()
+    return tensor.numpy()
+
+
+def _is_written_by_hand(name: str, member: Any) -> bool:
+    """Return whether a member of a class is its author's, and was not added by Python or a dataclass."""
     if not name.startswith("__"):
-        return name != "_abc_impl" and type(member).__name__ not in ("member_descriptor", "_tuplegetter")
+        is_field_accessor = type(member).__name__ in ("member_descriptor", "_tuplegetter")
+        return name != "_abc_impl" and not is_field_accessor
     code = getattr(inspect.unwrap(member), "__code__", None)
-    return code is not None and not installed(code.co_filename) and "__create_fn__" not in code.co_qualname
+    if code is None:
+        return False
+    return not is_library_file(code.co_filename) and "__create_fn__" not in code.co_qualname

@@ -1,4 +1,4 @@
-"""What the user's code refers to: its globals, the attributes of modules, and what it imports."""
+"""Finding what the user's code refers to: closures, globals, defaults, and the modules that it imports."""
 
 from __future__ import annotations
 
@@ -10,149 +10,223 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import volproc
 from volproc.errors import InputError
-from volproc.graph.recipe.syntax import nested, outdated, tree_digest
+from volproc.graph.recipe.syntax import is_outdated, nested_code, tree_digest
 
-OURS = ("volproc", *sys.stdlib_module_names)
+KNOWN_BY_NAME = ("volproc", *sys.stdlib_module_names)  # packages whose code is never part of a recipe
+_VOLPROC_FOLDER = str(Path(volproc.__file__).parent) + os.sep
+_DEEPEST_ATTRIBUTE = 4  # dots in a name such as package.module.function.limit
 
 
 @dataclass
-class Used:
+class TrackedCode:
     """The user's code that recipes have looked into, so that workers can check that they have the same."""
 
     names: dict[str, set[str]] = field(default_factory=dict)  # by module
-    files: dict[str, str] = field(default_factory=dict)  # digests of what functions import when they run
+    files: dict[str, str] = field(default_factory=dict)  # digests of the files that functions import
 
 
-_USED: ContextVar[Used | None] = ContextVar("used", default=None)
+_tracked: ContextVar[TrackedCode | None] = ContextVar("tracked", default=None)
 
 
 @contextmanager
-def watching() -> Iterator[Used]:
-    token = _USED.set(used := Used())
+def tracking() -> Iterator[TrackedCode]:
+    """Collect the user's code that is described within the `with` block."""
+    tracked = TrackedCode()
+    token = _tracked.set(tracked)
     try:
-        yield used
+        yield tracked
     finally:
-        _USED.reset(token)
+        _tracked.reset(token)
 
 
-def note(module: str | None, name: str) -> None:
-    """`name` may be qualified. A local one cannot be imported, so it travels whole."""
-    if module is not None and "<" not in name and (used := _USED.get()) is not None:
-        used.names.setdefault(module, set()).add(name.partition(".")[0])
+def track(module_name: str | None, qualified_name: str) -> None:
+    """Note that a member of a module is in use."""
+    tracked = _tracked.get()
+    is_local = "<" in qualified_name  # it cannot be imported, so it is pickled whole and needs no check
+    if tracked is not None and module_name is not None and not is_local:
+        tracked.names.setdefault(module_name, set()).add(qualified_name.partition(".")[0])
 
 
-def installed(file: str) -> bool:
-    """Whether a file is a library's, and not the user's own."""
-    libraries = (sysconfig.get_path("stdlib"), "<frozen", str(Path(__file__).parents[1]) + os.sep)
-    return file.startswith(libraries) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+# Telling the user's code from that of libraries.
 
 
-def is_users(module_name: str | None) -> bool:
-    """Whether a module is the user's. Notebooks and scripts may have no file."""
+def is_library_file(file: str) -> bool:
+    """Return whether a file belongs to Python, to volproc or to an installed library."""
+    if file.startswith((sysconfig.get_path("stdlib"), "<frozen", _VOLPROC_FOLDER)):
+        return True
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+def is_user_module_name(module_name: str | None) -> bool:
+    """Return whether the module of this name is the user's. Notebooks and scripts may have no file."""
     module = sys.modules.get(module_name or "")
-    file = getattr(module, "__file__", None)
     if module is None or module_name == "__main__":
         return True
-    return file is not None and not installed(file)
+    file = getattr(module, "__file__", None)
+    return file is not None and not is_library_file(file)
 
 
-def is_users_module(value: Any) -> bool:
-    if not isinstance(value, ModuleType) or value.__name__.partition(".")[0] in OURS:
+def is_user_module(value: Any) -> bool:
+    """Return whether `value` is a module of the user's. A folder without `__init__.py` has no file."""
+    if not isinstance(value, ModuleType) or value.__name__.partition(".")[0] in KNOWN_BY_NAME:
         return False
-    return not (file := getattr(value, "__file__", None)) or not installed(file)
+    file = getattr(value, "__file__", None)
+    return not file or not is_library_file(file)
 
 
-def operands(code: CodeType, *operations: str) -> list[str]:
-    steps = (step for part in nested(code) for step in dis.get_instructions(part))
-    return [step.argval for step in steps if step.opname in operations]
+# The values that a function uses.
 
 
-def globals_of(function: FunctionType) -> dict[str, Any]:
-    names = operands(function.__code__, "LOAD_GLOBAL", "LOAD_NAME")
-    # Names that start with @ are pytest's, in rewritten assertions.
-    return {n: function.__globals__[n] for n in names if n in function.__globals__ and n[0] != "@"}
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """Return the variables that a function takes from the functions around it."""
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable has not been assigned yet
+            values[name] = cell.cell_contents
+    return values
 
 
-def attributes(name: str, owner: Any, code: CodeType) -> dict[str, Any]:
-    """What `code` may take from one of the user's modules, or from the attributes of a function."""
-    if name.count(".") > 4 or not (isinstance(owner, FunctionType) or is_users_module(owner)):
+def values_used_by(function: FunctionType, *, skip_assigned_globals: bool) -> dict[str, Any]:
+    """Return by name the closure, globals and defaults of a function, and what it takes from modules."""
+    code = function.__code__
+    values = closure_of(function)
+    skipped = _operands(code, "STORE_GLOBAL") if skip_assigned_globals else []
+    for name in _operands(code, "LOAD_GLOBAL", "LOAD_NAME"):
+        # Names that start with @ are pytest's, in rewritten assertions.
+        if name in function.__globals__ and name not in skipped and not name.startswith("@"):
+            values[name] = function.__globals__[name]
+    for name, value in list(values.items()):
+        values |= _attributes_used(name, value, code)
+    for name, value in values.items():
+        if isinstance(value, ModuleType):
+            values[name] = value.__name__  # of a module, only the attributes that the code uses count
+
+    # Defaults belong to the last of the positional parameters.
+    positional = code.co_varnames[: code.co_argcount]
+    values |= zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
+    values |= function.__kwdefaults__ or {}
+    return values
+
+
+def _operands(code: CodeType, *instruction_names: str) -> list[str]:
+    """Return the names on which `code`, or code within it, uses these bytecode instructions."""
+    instructions = (each for part in nested_code(code) for each in dis.get_instructions(part))
+    return [each.argval for each in instructions if each.opname in instruction_names]
+
+
+def _attributes_used(name: str, owner: Any, code: CodeType) -> dict[str, Any]:
+    """Return by dotted name what `code` may take from a user's module, or from a function's attributes."""
+    if name.count(".") > _DEEPEST_ATTRIBUTE:
         return {}
-    taken = set(operands(code, "LOAD_ATTR", "LOAD_METHOD")) & vars(owner).keys()
-    found: dict[str, Any] = {}
-    for attribute in sorted(taken - set(operands(code, "STORE_ATTR"))):
+    if not isinstance(owner, FunctionType) and not is_user_module(owner):
+        return {}
+    loaded = set(_operands(code, "LOAD_ATTR", "LOAD_METHOD"))
+    assigned = set(_operands(code, "STORE_ATTR"))
+    values: dict[str, Any] = {}
+    for attribute in sorted((loaded - assigned) & vars(owner).keys()):
         if isinstance(owner, ModuleType):
-            note(owner.__name__, attribute)
-        path, value = f"{name}.{attribute}", vars(owner)[attribute]
-        found |= {path: value} | attributes(path, value, code)
-    return found
+            track(owner.__name__, attribute)
+        dotted_name = f"{name}.{attribute}"
+        values[dotted_name] = vars(owner)[attribute]
+        values |= _attributes_used(dotted_name, values[dotted_name], code)
+    return values
 
 
-def imports(function: FunctionType) -> dict[str, str]:
-    """Digests of the user's modules that a function imports when it runs, and of all that they import."""
-    pending, found = [], {}
-    for part in nested(function.__code__):
-        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
-        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
-            if step.opname == "IMPORT_NAME":
-                package = function.__globals__.get("__package__")
-                pending += _named(step.argval, members.argval or (), level.argval, package)
+# The modules that a function imports when it runs.
+
+
+def imported_modules(function: FunctionType) -> dict[str, str]:
+    """Return digests of the user's modules that a function imports, and of those that they import."""
+    pending = _imports_in_bytecode(function)
+    digests = {}
+    tracked = _tracked.get()
     while pending:
-        if (name := pending.pop()) in found or (path := _source(name)) is None:
+        name = pending.pop()
+        file = None if name in digests else _user_source_file(name)
+        if file is None:
             continue
-        _require_current(name, path)
-        tree, package = (
-            ast.parse(path.read_bytes()),
-            name if path.stem == "__init__" else name.rpartition(".")[0],
-        )
-        found[name] = tree_digest(tree)
-        if (used := _USED.get()) is not None:
-            used.files[str(path)] = found[name]
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import):
-                pending += [each for alias in node.names for each in _named(alias.name, (), 0, package)]
-            elif isinstance(node, ast.ImportFrom):
-                pending += _named(
-                    node.module or "", [alias.name for alias in node.names], node.level, package
-                )
-    return {f"import {name}": found[name] for name in sorted(found)}
+        _require_unedited(name, file)
+        tree = ast.parse(file.read_bytes())
+        digests[name] = tree_digest(tree)
+        if tracked is not None:
+            tracked.files[str(file)] = digests[name]
+        package = name if file.stem == "__init__" else name.rpartition(".")[0]
+        pending += _imports_in_tree(tree, package)
+    return {f"import {name}": digests[name] for name in sorted(digests)}
 
 
-def _named(module: str, members: Sequence[str], level: int, package: str | None) -> list[str]:
-    """All that an import statement may load."""
+def _imports_in_bytecode(function: FunctionType) -> list[str]:
+    package = function.__globals__.get("__package__")
+    names = []
+    for code in nested_code(function.__code__):
+        instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        for position, instruction in enumerate(instructions):
+            if instruction.opname == "IMPORT_NAME":
+                # The two instructions before it load the number of leading dots, and the members.
+                level, members = instructions[position - 2 : position]
+                names += _modules_named(instruction.argval, members.argval or (), level.argval, package)
+    return names
+
+
+def _imports_in_tree(tree: ast.AST, package: str) -> list[str]:
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                names += _modules_named(alias.name, (), 0, package)
+        elif isinstance(node, ast.ImportFrom):
+            members = [alias.name for alias in node.names]
+            names += _modules_named(node.module or "", members, node.level, package)
+    return names
+
+
+def _modules_named(module: str, members: Sequence[str], level: int, package: str | None) -> list[str]:
+    """Return all that an import statement may load: the module, its parents, and members as submodules."""
     try:
-        parts = importlib.util.resolve_name("." * level + module, package).split(".")
+        absolute_name = importlib.util.resolve_name("." * level + module, package)
     except ImportError:
         return []
-    return [".".join(parts[: n + 1]) for n in range(len(parts))] + [".".join([*parts, m]) for m in members]
+    parts = absolute_name.split(".")
+    with_parents = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+    return with_parents + [f"{absolute_name}.{member}" for member in members]
 
 
-def _source(name: str) -> Path | None:
-    top, *inner = name.split(".")
+def _user_source_file(module_name: str) -> Path | None:
+    """Return the source file of a user's module without importing it, or None for any other name."""
+    package, *inner = module_name.split(".")
+    if package in KNOWN_BY_NAME:
+        return None
     try:
-        spec = None if top in OURS else importlib.util.find_spec(top)  # for a top-level name, imports nothing
+        spec = importlib.util.find_spec(package)  # for a top-level name, this imports nothing
     except (ImportError, ValueError):
         return None
     if spec is None:
         return None
-    homes = [Path(home, *inner) for home in spec.submodule_search_locations or ()]
-    files = [file for home in homes for file in (home / "__init__.py", home.with_suffix(".py"))]
-    files = files if inner else [Path(spec.origin or "")]
-    return next((f for f in files if f.suffix == ".py" and f.is_file() and not installed(str(f))), None)
+    if inner:
+        places = [Path(folder, *inner) for folder in spec.submodule_search_locations or ()]
+        candidates = [file for place in places for file in (place / "__init__.py", place.with_suffix(".py"))]
+    else:
+        candidates = [Path(spec.origin or "")]
+    for file in candidates:
+        if file.suffix == ".py" and file.is_file() and not is_library_file(str(file)):
+            return file
+    return None
 
 
-def _require_current(name: str, path: Path) -> None:
-    """The file stands in the recipe, so it has to be what runs."""
-    module = sys.modules.get(name)
+def _require_unedited(module_name: str, file: Path) -> None:
+    """The file's digest goes into the recipe, so the file must hold the code that will run."""
+    module = sys.modules.get(module_name)
     if module is None or type(module.__loader__) is not importlib.machinery.SourceFileLoader:
         return
     codes = [value.__code__ for value in vars(module).values() if isinstance(value, FunctionType)]
-    if any(code.co_filename == str(path) and outdated(code) for code in codes):
-        raise InputError(f"{path} has been edited since it was imported; reload it, or restart Python")
+    if any(code.co_filename == str(file) and is_outdated(code) for code in codes):
+        raise InputError(f"{file} has been edited since it was imported; reload it, or restart Python")

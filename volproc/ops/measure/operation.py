@@ -116,7 +116,7 @@ class _Measure(TableOperation):
 class _Tally(Stage):
     def __init__(self, volumes: list[Volume]) -> None:
         meta = volumes[0].meta
-        super().__init__(name="measure", inputs=volumes, block=Grid.over(meta, default_block(meta)))
+        super().__init__(name="measure", inputs=volumes, grid=Grid.over(meta, default_block(meta)))
 
     def recipe(self) -> dict[str, Any]:
         return {"channels": [_suffixes(image.meta) for image in self.inputs[1:]]}

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volproc.errors import InputError
-from volproc.graph.destination import FileDestination
 from volproc.graph.operation import Operation
 from volproc.graph.result import Result
+from volproc.storage.output import FileOutput
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,14 +26,12 @@ _SUFFIXES = (".parquet", ".pq", ".csv")
 class TableOperation(Operation):
     """An operation that writes a table, as Parquet or CSV by its suffix."""
 
-    destination: FileDestination
-
     def __init__(self, out: str | os.PathLike[str], inputs: Mapping[str, Result | None]) -> None:
-        destination = FileDestination(out)
-        self.suffix = Path(destination.path).suffix.lower()
+        self.output = FileOutput(out)
+        self.suffix = Path(self.output.path).suffix.lower()
         if self.suffix not in _SUFFIXES:
-            raise InputError(f"a table is a .parquet or a .csv file, but the output is {destination.path}")
-        super().__init__(destination, inputs)
+            raise InputError(f"a table is a .parquet or a .csv file, but the output is {self.output.path}")
+        super().__init__([self.output], inputs)
 
     @abstractmethod
     def dtypes(self) -> dict[str, np.dtype[Any]]:
@@ -45,7 +43,7 @@ class TableOperation(Operation):
 
         about = {"volproc_format": str(FORMAT), "unit": unit or ""}
         table = pa.table(dict(columns), metadata=about)
-        with self.destination.writing() as file:
+        with self.output.writing(self.workdir) as file:
             # pyarrow writes integers digit for digit, and quotes every name in the header.
             (csv.write_csv if self.suffix == ".csv" else parquet.write_table)(table, file)
 
@@ -58,7 +56,7 @@ class Table(Result):
 
     @property
     def path(self) -> str:
-        return self._operation.destination.path
+        return self._operation.path
 
     def read(self) -> pd.DataFrame:
         """The whole table. An unfinished one raises; reading never computes."""
@@ -81,4 +79,4 @@ class Table(Result):
         return self._operation
 
     def identity(self) -> dict[str, Any]:
-        return self._operation.made()
+        return self._operation.output_id()

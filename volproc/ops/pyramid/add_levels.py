@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 from volproc.errors import InputError
-from volproc.graph.destination import LEVELS, Destination
 from volproc.graph.operation import Operation
-from volproc.graph.origin import Stored
+from volproc.graph.origin import InputOrigin, OutputOrigin
 from volproc.graph.stage import Stage
 from volproc.graph.view import View
 from volproc.graph.volume import Volume
@@ -20,7 +17,6 @@ from volproc.storage.fs import paths
 from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
-from volproc.storage.reader import Reader
 from volproc.storage.readers.opening import open_levels
 from volproc.storage.zarr_n5 import chunking, containers
 from volproc.storage.zarr_n5.added_levels import AddedLevels
@@ -30,49 +26,6 @@ from volproc.storage.zarr_n5.image_output import ImageOutput
 _REMEDY = "give an output for the pyramid"
 
 
-class LevelsDestination(Destination):
-    """The levels added to an image, and nothing else of it."""
-
-    in_place = True
-
-    def __init__(self, added: AddedLevels) -> None:
-        self.added, self.path = added, added.path
-        self.readers: list[str] = []  # operations of this run that read the levels as they are now
-
-    @property
-    def container(self) -> str:
-        return self.added.container
-
-    def work_folder(self) -> Path:
-        return super().work_folder() / LEVELS
-
-    def read_manifest(self) -> Manifest | None:
-        stored = self.added.read_manifest()
-        return None if stored is None else Manifest.from_json(stored, self.path)
-
-    def write_manifest(self, record: Manifest) -> None:
-        if not record.complete:
-            self._require_unread()
-        self.added.write_manifest(record.to_json())
-
-    def occupied(self) -> bool:
-        return self.added.read_manifest() is not None
-
-    def check(self, inputs: Sequence[str]) -> None:
-        self.added.check(range(0))
-
-    def remove(self) -> None:
-        self._require_unread()
-        self.added.delete()
-
-    def _require_unread(self) -> None:
-        if self.readers:
-            raise InputError(
-                f"this run would replace the levels of {self.path} that its {self.readers[0]} reads; "
-                "give that operation what vp.pyramid returns, in place of the path"
-            )
-
-
 class AddLevels(Operation):
     """Adds levels after those that `source` has of its own. It is the origin of all of them."""
 
@@ -80,12 +33,13 @@ class AddLevels(Operation):
     base: Volume  # the whole image, with only its own levels
 
     def __init__(self, source: Volume, scaling: Scaling, storage: Storage | None = None) -> None:
-        if isinstance(source.origin, AddLevels):
-            source = Volume(source.origin.base.origin, source.level, source.views)
+        if isinstance(source.origin, OutputOrigin) and source.origin.base is not None:
+            source = Volume(source.origin.base, source.level, source.views)
         self.scaling, self.storage, self.views = scaling, storage or Storage(), source.views
         self.base, self.output = _image(source, self.storage)
-        self.place = LevelsDestination(self.output)
-        super().__init__(self.place, {"source": self.base})
+        super().__init__([self.output], {"source": self.base})
+        self.origin = OutputOrigin(self.output, self.levels, self, base=self.base.origin)
+        self.readers: list[str] = []  # operations of this run that read the levels as they are now
         # For the labels of an image: its levels, or the volume that this run makes of it.
         self.image: Sequence[Meta] | Volume | None = ImageOutput(self.path).image_levels()
         self.followers: set[str] = set()  # the labels of this image that get their levels in the same run
@@ -93,7 +47,8 @@ class AddLevels(Operation):
     @staticmethod
     def suits(volume: Volume) -> bool:
         """Whether a volume that volproc writes is OME-Zarr, and so may have or be labels of an image."""
-        output = getattr(volume.origin, "output", None) or ImageOutput.at(str(volume.path))
+        output = volume.origin.output or ImageOutput.at(str(volume.path))
+        assert isinstance(output, ImageOutput)
         return not output.bare and output.kind != "n5"
 
     def has_work(self) -> bool:
@@ -102,11 +57,11 @@ class AddLevels(Operation):
             return False
         listed = ImageOutput(self.path).image_levels() or ()
         several = max(len(self._image_levels()), len(listed)) > len(self.base.origin.levels())
-        return several or not self.settled() or self.destination.occupied()
+        return several or not self.shape_is_known() or self.output.exists()
 
     def result(self) -> Volume:
         self.stages()
-        return Volume(self, 0, self.views)
+        return Volume(self.origin, 0, self.views)
 
     def overlay(self, image: Volume) -> None:
         """Follow the levels that `image` will have, once this run has made them."""
@@ -120,11 +75,11 @@ class AddLevels(Operation):
 
     def stages(self) -> list[Stage]:
         own = len(self.base.origin.levels())
-        return self._cascade().stages(self, Volume(self.base.origin, own - 1), offset=own - 1)
+        return self._cascade().stages(self.origin, Volume(self.base.origin, own - 1), offset=own - 1)
 
     def preflight(self) -> None:
         own = len(self.base.origin.levels())
-        self.output.check(range(own, len(self.levels())))
+        self.output.check_levels(range(own, len(self.levels())))
         if self.image is not None and (self.scaling.factors or self.scaling.min_length or self.scaling.world):
             wanted = [step.meta.shape for step in self._chosen_steps()]
             if wanted != [step.meta.shape for step in self._steps()]:
@@ -143,9 +98,6 @@ class AddLevels(Operation):
             notes.append(f"{self.path} keeps the calibration that it states; yours only picks the factors")
         return notes
 
-    def restart(self) -> None:
-        self.output.unpublish()
-
     def finish(self, stages: Sequence[Stage]) -> list[str]:
         levels = self.levels()
         self.output.publish(levels)
@@ -155,26 +107,24 @@ class AddLevels(Operation):
             if path not in self.followers and len(open_levels(path, recalibrated=True)) < len(levels)
         ]
 
-    @property
-    def path(self) -> str:
-        return self.output.path
+    def write_manifest(self, manifest: Manifest, workdir: str | None) -> None:
+        if not manifest.complete:
+            self._require_unread()
+        super().write_manifest(manifest, workdir)
 
-    @property
-    def operation(self) -> Operation:
-        return self
+    def delete_outputs(self, workdir: str | None) -> None:
+        self._require_unread()
+        super().delete_outputs(workdir)
+
+    def _require_unread(self) -> None:
+        if self.readers:
+            raise InputError(
+                f"this run would replace the levels of {self.path} that its {self.readers[0]} reads; "
+                "give that operation what vp.pyramid returns, in place of the path"
+            )
 
     def levels(self) -> list[Meta]:
         return [*self.base.origin.levels(), *self._cascade().levels[1:]]
-
-    def open(self, level: int) -> Reader:
-        if level < len(self.base.origin.levels()):
-            return self.base.origin.open(level)
-        return self.output.open_level(level, self.levels()[level])
-
-    def identity(self, level: int) -> dict[str, Any]:
-        if level < len(self.base.origin.levels()):
-            return self.base.origin.identity(level)
-        return self.made() | {"level": level}
 
     def _cascade(self) -> PyramidPasses:
         method = self.scaling.method_for(self.seen.meta)
@@ -200,7 +150,7 @@ class AddLevels(Operation):
         if not isinstance(self.image, Volume):
             return self.image or ()
         maker = self.image.operation
-        if maker is not None and not isinstance(maker, AddLevels) and maker.finished():
+        if maker is not None and not isinstance(maker, AddLevels) and maker.is_finished():
             return ImageOutput(self.path).image_levels() or ()  # with those that an earlier run added
         return self.image.origin.levels()
 
@@ -217,7 +167,7 @@ def _image(source: Volume, storage: Storage) -> tuple[Volume, AddedLevels]:
         raise InputError(
             f"levels are added to the whole of {source}; leave out {[*parts, 'level'][0]}=, or {_REMEDY}"
         )
-    output, reader = getattr(source.origin, "output", None), None
+    output, reader = source.origin.output, None
     if isinstance(output, ImageOutput):
         path, kind, bare = output.path, output.kind, output.bare
     elif isinstance(reader := source.origin.open(0), ChunkedReader):
@@ -245,4 +195,4 @@ def _image(source: Volume, storage: Storage) -> tuple[Volume, AddedLevels]:
             f"levels are added only to axes that the file states in the order tczyx, but {path} is read as "
             f"{reader.stored_axes} and states {levels[0].stored_axes}; {_REMEDY}"
         )
-    return Volume(Stored(levels[:count])), added
+    return Volume(InputOrigin(levels[:count])), added

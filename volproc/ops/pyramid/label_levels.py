@@ -11,12 +11,10 @@ from volproc.ops.pyramid.levels import Scaling
 from volproc.storage.fs import paths
 
 
-def overlays(operations: Sequence[Operation]) -> list[Operation]:
+def levels_for_labels(operations: Sequence[Operation]) -> list[Operation]:
     """The operations to run besides `operations`. Those that add levels also learn of the others here."""
     extensions = {each.path: each for each in operations if isinstance(each, AddLevels)}
-    makers = {
-        path: each for each in operations if not each.destination.in_place for path in each.destination.paths
-    }
+    makers = {output.path: each for each in operations for output in each.outputs if not output.in_place}
     labels = {path: _made(maker, path) for path, maker in makers.items() if _image_of(path)}
     for image in extensions.values():
         if image.base.operation is None:  # an image that is made anew may lose the labels in it
@@ -30,12 +28,12 @@ def overlays(operations: Sequence[Operation]) -> list[Operation]:
     for extension in (extensions | added).values():
         if (above := _image_of(extension.path)) in extensions:
             extensions[above].followers.add(extension.path)
-            extension.overlay(Volume(extensions[above]))
+            extension.overlay(Volume(extensions[above].origin))
         elif above in makers and (made := _made(makers[above], above)) and AddLevels.suits(made):
             extension.overlay(made)
     needed = [each for each in added.values() if each.has_work()]
     for extension in (*extensions.values(), *needed):
-        extension.place.readers = [each.name for each in operations if _reads_added(each, extension)]
+        extension.readers = [each.name for each in operations if _reads_added(each, extension)]
     return list(needed)
 
 
@@ -53,9 +51,9 @@ def _made(operation: Operation, path: str) -> Volume | None:
 
 def _follower(labels: Volume) -> AddLevels:
     follower = AddLevels(labels, Scaling())
-    follower.renews = True
+    follower.automatic = True
     # The user may have added these levels before, by a method of their choice.
-    stored = follower.destination.read_manifest()
+    stored = follower.output.read_manifest()
     methods = [stage["method"] for stage in ((stored and stored.recipe) or {}).values() if "method" in stage]
     follower.scaling = Scaling(method=methods[0] if methods else None)
     return follower

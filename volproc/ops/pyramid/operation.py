@@ -12,15 +12,18 @@ import numpy as np
 from volproc import checks
 from volproc.errors import InputError
 from volproc.graph.grid import default_block
-from volproc.graph.operation import VolumeOperation
+from volproc.graph.operation import Operation
+from volproc.graph.origin import OutputOrigin
 from volproc.graph.stage import Stage
 from volproc.graph.volume import Volume, open
 from volproc.ops.pyramid.add_levels import AddLevels
+from volproc.ops.pyramid.label_levels import levels_for_labels
 from volproc.ops.pyramid.levels import Chunking, Factors, Scaling, given_steps
 from volproc.ops.pyramid.passes import PyramidPasses
 from volproc.ops.resample.methods import guess_notes, levels_found, refuse_averaged_labels
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
+from volproc.storage.zarr_n5.image_output import ImageOutput
 
 METHODS = ("mean", "gaussian", "mode", "nearest", "max", "min")
 _MOST_STEPS, _LARGEST_FACTOR = 40, 2**16
@@ -65,7 +68,7 @@ def pyramid(
         align is not None and checks.one_of("align", align, ("corner", "world")) == "world",
     )
     if out is None:
-        return AddLevels(source, scaling, storage).result()
+        return _AddLevelsInPlace(source, scaling, storage).result()
     return _Pyramid(source, out, storage, scaling).result()
 
 
@@ -88,15 +91,28 @@ def _checked_factors(factors: Any, source: Volume) -> tuple[Factors, ...]:
     return steps
 
 
-class _Pyramid(VolumeOperation):
+class _AddLevelsInPlace(AddLevels):
+    """Levels that the user asks for. The image's labels then get the same levels."""
+
+    extra_operations = staticmethod(levels_for_labels)
+
+
+class _Pyramid(Operation):
     name = "pyramid"
+    extra_operations = staticmethod(levels_for_labels)
 
     def __init__(
         self, source: Volume, out: str | os.PathLike[str], storage: Storage | None, scaling: Scaling
     ) -> None:
-        super().__init__(out, storage, {"source": source})
+        self.output = ImageOutput(out, storage)
+        super().__init__([self.output], {"source": source})
+        self.origin = OutputOrigin(self.output, self.levels, self)
         self.output.require_levels()
         self.source, self.scaling = source, scaling
+
+    def result(self) -> Volume:
+        self.stages()
+        return Volume(self.origin)
 
     def cascade(self) -> PyramidPasses:
         meta, storage = self.source.meta, self.output.storage
@@ -116,7 +132,7 @@ class _Pyramid(VolumeOperation):
         return self.cascade().levels
 
     def stages(self) -> list[Stage]:
-        return self.cascade().stages(self, self.source)
+        return self.cascade().stages(self.origin, self.source)
 
     def notes(self) -> list[str]:
         cascade = self.cascade()

@@ -21,8 +21,9 @@ from volproc.algorithms.resampling.resampler import PIECE_VOXELS, Read, Resample
 from volproc.algorithms.resampling.taps import Taps
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid, default_block
+from volproc.graph.origin import Origin
 from volproc.graph.stage import BlockFunction, Stage
-from volproc.graph.volume import Origin, Volume
+from volproc.graph.volume import Volume
 from volproc.ops.pyramid.levels import Step
 from volproc.ops.pyramid.windows import reduce_windows
 from volproc.ops.resample.methods import box_reader
@@ -137,7 +138,7 @@ class _Levels(Stage):
             name=f"level {low}" if low == high else f"levels {low}-{high}",
             inputs=[source] if opens else [],
             outputs=outputs,
-            block=Grid.over(cascade.levels[self.first], self.blocks[0]),
+            grid=Grid.over(cascade.levels[self.first], self.blocks[0]),
         )
 
     @property

@@ -20,12 +20,12 @@ from volproc.algorithms.resampling.resampler import AVERAGING, PIECE_VOXELS, Res
 from volproc.errors import InputError, VolprocError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid, default_block
-from volproc.graph.operation import VolumeOperation
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, open
 from volproc.ledger import BlockRecord
 from volproc.ops.resample.methods import box_reader, guess_notes, refuse_averaged_labels
 from volproc.ops.resample.target_grid import Placement, Target
+from volproc.ops.volume_operation import VolumeOperation
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 
@@ -107,7 +107,7 @@ class _Resample(VolumeOperation):
         self.source, self.options = source, options
         default = "nearest" if source.is_labels else "linear"
         self.method = "nearest" if options.target.centred else options.method or default
-        stored = self.destination.read_manifest()
+        stored = self.output.read_manifest()
         self._before = ((stored and stored.recipe) or {}).get("resample", {})
 
     def placement(self) -> Placement:
@@ -175,8 +175,8 @@ class _Sample(Stage):
         super().__init__(
             name="resample",
             inputs=[self.placement.level],
-            outputs=[Volume(operation)],
-            block=operation.layout(self.placement)[1],
+            outputs=[operation.volume()],
+            grid=operation.layout(self.placement)[1],
         )
 
     def recipe(self) -> dict[str, Any]:

@@ -51,7 +51,7 @@ class Agglomerate(Stage):
     """
 
     def __init__(self, predict: Predict, faces: Stage, merging: Merging) -> None:
-        super().__init__(name="agglomerate", block=Grid.items(1))
+        super().__init__(name="agglomerate", grid=Grid.items(1))
         self._predict, self._faces, self._merging = predict, faces, merging
 
     def recipe(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from volproc.algorithms.segmentation.auditing import KINDS, Boxes, Zones, verdic
 from volproc.errors import InputError, StaleOutput
 from volproc.graph.block import read_region
 from volproc.graph.operation import Operation
-from volproc.graph.recipe.description import differences
+from volproc.graph.recipe.comparison import differences
 from volproc.ops.segment.models.base import Statistics
 from volproc.ops.segment.predict import stored_statistics
 from volproc.ops.segment.preview.sampling import Sampler
@@ -75,7 +75,7 @@ def audit(
 class _Auditor:
     def __init__(self, operation: Any, rng: np.random.Generator) -> None:
         self.segmenter, self._grid, self._rng = operation.segmenter, operation.grid(), rng
-        self._min_size, self._stored = operation.merging.min_size, operation.open(0)
+        self._min_size, self._stored = operation.merging.min_size, operation.volume().source()
         self._source, self._mask = self.segmenter.source.source(), self.segmenter.open_mask()
         if self._grid.count == self._grid.times:
             raise InputError(f"{operation.path} was segmented in one block, so it has no seams to audit")
@@ -150,7 +150,7 @@ class _Auditor:
 
 def _current(operation: Operation) -> Manifest:
     """The record of labels whose source and model are still those of their run."""
-    path, record = operation.destination.path, operation.destination.read_manifest()
+    path, record = operation.path, operation.read_manifest(operation.workdir)
     assert record is not None
     now = operation.recipe(operation.stages())["predict"]
     if changes := differences((record.recipe or {}).get("predict"), now):

@@ -21,7 +21,7 @@ class Faces(Stage):
     """A block's record is its face adjacencies: a table of the overlaps with the blocks after it."""
 
     def __init__(self, predict: Predict) -> None:
-        super().__init__(name="faces", block=predict.grid, halo=1)
+        super().__init__(name="faces", grid=predict.grid, halo=1)
         self.follows = self._predict = predict
 
     def recipe(self) -> dict[str, Any]:

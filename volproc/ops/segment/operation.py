@@ -12,7 +12,6 @@ import numpy as np
 from volproc import checks
 from volproc.errors import InputError
 from volproc.graph.grid import Grid
-from volproc.graph.operation import VolumeOperation, grid_for
 from volproc.graph.stage import RESOURCES, Stage
 from volproc.graph.volume import Volume
 from volproc.ops.mask import mask_notes
@@ -23,6 +22,7 @@ from volproc.ops.segment.models.watershed import Watershed
 from volproc.ops.segment.predict import GatherStatistics, Predict
 from volproc.ops.segment.relabel import Relabel
 from volproc.ops.segment.segmenter import Segmenter, Step
+from volproc.ops.volume_operation import VolumeOperation, grid_for
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 
@@ -103,7 +103,7 @@ class _Segment(VolumeOperation):
         predict = Predict(segmenter, grid, statistics, self.needs)
         faces = Faces(predict)
         agglomerate = Agglomerate(predict, faces, self.merging)
-        relabel = Relabel(predict, agglomerate, Volume(self))
+        relabel = Relabel(predict, agglomerate, self.volume())
         return [stage for stage in (statistics, predict, faces, agglomerate, relabel) if stage]
 
     def joins_any_size(self) -> bool:

@@ -34,7 +34,7 @@ class _Reading(Stage):
     """A stage that shows the model's view of each block inside the mask."""
 
     def __init__(self, name: str, segmenter: Segmenter, grid: Grid, halo: Any, needs: str = "cpu") -> None:
-        super().__init__(name=name, inputs=[segmenter.source], block=grid, halo=halo, needs=needs)
+        super().__init__(name=name, inputs=[segmenter.source], grid=grid, halo=halo, needs=needs)
         self.segmenter, self.mask = segmenter, segmenter.open_mask()
         self.reads_ahead = self.mask is None
 

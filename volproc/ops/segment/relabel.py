@@ -22,7 +22,7 @@ class Relabel(Stage):
     reuses_arrays = False
 
     def __init__(self, predict: Predict, agglomerate: Agglomerate, output: Volume) -> None:
-        super().__init__(name="relabel", outputs=[output], block=predict.grid)
+        super().__init__(name="relabel", outputs=[output], grid=predict.grid)
         self._predict, self._agglomerate = predict, agglomerate
 
     def recipe(self) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from volproc.algorithms.stitching.blending import BLENDS, blend_tiles
 from volproc.errors import InputError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid, default_block
-from volproc.graph.operation import VolumeOperation
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume
 from volproc.ops.stitch.arrangement import Arrangement
@@ -25,6 +24,7 @@ from volproc.ops.stitch.opening import as_tiles
 from volproc.ops.stitch.reading import TileReader
 from volproc.ops.stitch.registration import Registration
 from volproc.ops.stitch.tiles import Tiles
+from volproc.ops.volume_operation import VolumeOperation
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 
@@ -86,8 +86,8 @@ class _Fusion(VolumeOperation):
         if layout is not None and isinstance(layout.operation, Registration):
             self._planned = layout.operation.estimate()
 
-    def settled(self) -> bool:
-        return super().settled() and (self.layout is None or self.layout.ready())
+    def shape_is_known(self) -> bool:
+        return super().shape_is_known() and (self.layout is None or self.layout.ready())
 
     def arrangement(self) -> Arrangement:
         placement = self.layout.placement() if self.layout and self.layout.ready() else self._planned
@@ -142,7 +142,7 @@ class _Fuse(Stage):
     def __init__(self, operation: _Fusion) -> None:
         self.arrangement, self.level = operation.arrangement(), operation.level
         self.tiles, self.layout, self.blend = operation.tiles, operation.layout, operation.blend
-        super().__init__(name="fuse", outputs=[Volume(operation)], block=operation.grid())
+        super().__init__(name="fuse", outputs=[operation.volume()], grid=operation.grid())
 
     def recipe(self) -> dict[str, Any]:
         meta = self.arrangement.meta

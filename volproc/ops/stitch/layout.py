@@ -228,11 +228,11 @@ class Layout(Result):
         """Whether the file is this layout, and not an earlier one that a run would replace or refuse."""
         if self._operation is None:
             return True
-        if self._operation.record is None and not self._compared:
+        if self._operation.manifest is None and not self._compared:
             self._compared = True
             with contextlib.suppress(InputError, StaleOutput):
-                self._operation.require_finished()  # which adopts the record, if the recipe is the same
-        return self._operation.record is not None and self._operation.finished()
+                self._operation.require_finished()  # which remembers the manifest, if the recipe is the same
+        return self._operation.manifest is not None and self._operation.is_finished()
 
     def placement(self) -> TilePlacement:
         """The file's content. It is parsed again only if the file has changed."""
@@ -249,7 +249,7 @@ class Layout(Result):
         return self.placement()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_read": None}
+        return vars(self) | {"_read": None, "_compared": False}
 
 
 def _packed(mesh: NDArray[Any] | None) -> dict[str, Any] | None:

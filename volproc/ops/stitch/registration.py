@@ -15,7 +15,6 @@ from volproc.algorithms.stitching.overlaps import grid_positions, offsets
 from volproc.algorithms.stitching.sampling import Array
 from volproc.algorithms.stitching.verdicts import STATUSES
 from volproc.errors import InputError
-from volproc.graph.destination import FileDestination
 from volproc.graph.operation import Operation
 from volproc.graph.stage import Stage
 from volproc.ledger import BlockRecord
@@ -24,6 +23,7 @@ from volproc.ops.stitch.opening import as_tiles
 from volproc.ops.stitch.rigid import Overlap, Pairs, Solve
 from volproc.ops.stitch.scene import Scene
 from volproc.ops.stitch.warps import FitMeshes, MatchPatches
+from volproc.storage.output import FileOutput
 
 _USUAL_OVERLAP = 0.1
 _NAMED = 8  # tiles or links in one finding
@@ -68,19 +68,18 @@ def register(
         scene.require_meshes_fit()
     operation = Registration(scene, out, elastic if isinstance(elastic, str) else bool(elastic))
     operation.stages()
-    return Layout(operation.destination.path, operation)
+    return Layout(operation.path, operation)
 
 
 class Registration(Operation):
     name = "register"
-    destination: FileDestination
     picture: str | None = None  # drawn as soon as the layout is there, which may be days before the fusion
 
     def __init__(self, scene: Scene, out: str | os.PathLike[str], elastic: bool | str) -> None:
-        destination = FileDestination(out)
-        if not destination.path.lower().endswith(".json"):
-            raise InputError(f"a layout is a .json file, but the output is {destination.path}")
-        super().__init__(destination, scene.tiles.inputs())
+        self.output = FileOutput(out)
+        if not self.output.path.lower().endswith(".json"):
+            raise InputError(f"a layout is a .json file, but the output is {self.output.path}")
+        super().__init__([self.output], scene.tiles.inputs())
         self.scene, self.elastic = scene, elastic
 
     def stages(self) -> list[Stage]:
@@ -128,7 +127,7 @@ class Registration(Operation):
             for link in placement.links:
                 if link["status"] == "inconsistent" and _warps_explain(link, placement, self.scene.tolerance):
                     link["status"] = "kept"
-        with self.destination.writing() as file:
+        with self.output.writing(self.workdir) as file:
             file.write(placement.encoded())
         if self.picture is not None:
             placement.draw(self.picture)

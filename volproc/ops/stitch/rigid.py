@@ -31,7 +31,7 @@ class PairStage(Stage):
     reads_anywhere = True
 
     def __init__(self, name: str, scene: Scene, pairs: Array) -> None:
-        super().__init__(name=name, block=Grid.items(len(pairs)))
+        super().__init__(name=name, grid=Grid.items(len(pairs)))
         self.scene, self.pairs = scene, pairs
 
     def memory(self) -> int:
@@ -167,7 +167,7 @@ class Solve(Stage):
     """Places all tiles at once. Its one record holds their positions, and each link with its status."""
 
     def __init__(self, scene: Scene, pairs: Pairs | None) -> None:
-        super().__init__(name="solve", block=Grid.items(1))
+        super().__init__(name="solve", grid=Grid.items(1))
         self._scene, self._pairs = scene, pairs
 
     def recipe(self) -> dict[str, Any]:

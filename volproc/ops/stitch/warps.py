@@ -66,7 +66,7 @@ class FitMeshes(Stage):
     """Fits a mesh to each tile, all at once."""
 
     def __init__(self, scene: Scene, solve: Solve, patches: MatchPatches, *, always: bool) -> None:
-        super().__init__(name="mesh", block=Grid.items(1))
+        super().__init__(name="mesh", grid=Grid.items(1))
         self._scene, self._solve, self._patches, self._always = scene, solve, patches, always
 
     def recipe(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ import numpy as np
 from volproc.errors import InputError
 from volproc.storage.file_metadata import OpenOptions
 from volproc.storage.fs import paths
+from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
+from volproc.storage.output import Output
 from volproc.storage.zarr_n5 import containers, images, nodes
 from volproc.storage.zarr_n5.array_reader import LEVELS_MANIFEST_KEY, MANIFEST_KEY, added_names
 from volproc.storage.zarr_n5.array_writer import ArrayWriter, level_node, replace_array
@@ -25,8 +28,10 @@ from volproc.storage.zarr_n5.nodes import Json, Node
 _NAMING = ("axis_names", "axes", "_ARRAY_DIMENSIONS", "types", "units", "unit")
 
 
-class AddedLevels:
+class AddedLevels(Output):
     """The levels that follow the image's own. Constructing one writes nothing."""
+
+    in_place = True
 
     def __init__(self, path: str, kind: str, codec: str | None = None) -> None:
         self.path, self.kind, self.codec = path, kind, codec
@@ -40,7 +45,17 @@ class AddedLevels:
         added = self.added_names()
         return [name for name in images.level_names(self._group()) if name not in added]
 
-    def check(self, levels: range) -> None:
+    def work_folder(self, workdir: str | None) -> Path:
+        """The work folder lies inside that of the image."""
+        return super().work_folder(workdir) / "levels.volproc"
+
+    def exists(self) -> bool:
+        return self._stored_manifest() is not None
+
+    def check(self, inputs: Sequence[str]) -> None:
+        self.check_levels(range(0))
+
+    def check_levels(self, levels: range) -> None:
         """Raise unless `levels` can be added without harm."""
         if self.path.startswith(("http://", "https://")):
             raise InputError(f"{self.path} can only be read; give an output for the pyramid")
@@ -61,7 +76,11 @@ class AddedLevels:
                     "move it away, or give an output for the pyramid"
                 )
 
-    def read_manifest(self) -> Json | None:
+    def read_manifest(self, workdir: str | None = None) -> Manifest | None:
+        stored = self._stored_manifest()
+        return None if stored is None else Manifest.from_json(stored, self.path)
+
+    def _stored_manifest(self) -> Json | None:
         group = self._group()
         record = group.attributes.get(LEVELS_MANIFEST_KEY)
         if isinstance(record, dict) and record.get("complete"):
@@ -71,7 +90,8 @@ class AddedLevels:
                 return record | {"complete": False, "tokens": {}}
         return record
 
-    def write_manifest(self, record: Json) -> None:
+    def write_manifest(self, manifest: Manifest, workdir: str | None = None) -> None:
+        record = manifest.to_json()
         containers.create_groups(self.path, self.container, self.kind)
         nodes.update_attributes(
             self.path, self.kind, {LEVELS_MANIFEST_KEY: record | {"levels": self.added_names()}}
@@ -79,7 +99,7 @@ class AddedLevels:
 
     def create_level(self, level: int, meta: Meta) -> None:
         """Make a level's array, empty, in place of any earlier one."""
-        self.check(range(level, level + 1))
+        self.check_levels(range(level, level + 1))
         group, own = self._group(), self.own_names()
         name, finest = _name(own, level), self._array(own[0])
         assert finest is not None and finest.array is not None
@@ -127,7 +147,7 @@ class AddedLevels:
         self._claim([])
         containers.refresh_consolidated(self.path, self.container)
 
-    def delete(self) -> None:
+    def delete(self, workdir: str | None = None) -> None:
         """Leave the image as it was before any level was added."""
         self.unpublish()
         if LEVELS_MANIFEST_KEY in self._group().attributes:

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from volproc.errors import InputError
 from volproc.storage.file_metadata import ArrayLayout, OpenOptions
 from volproc.storage.fs import kvstore, paths
+from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
+from volproc.storage.output import Output
 from volproc.storage.zarr_n5 import chunking, containers, images, nodes
 from volproc.storage.zarr_n5.added_levels import AddedLevels
 from volproc.storage.zarr_n5.array_reader import LEVELS_MANIFEST_KEY, MANIFEST_KEY
@@ -27,7 +29,7 @@ _TABLES = "volproc_tables"
 _TABLE_FORMAT = 1
 
 
-class ImageOutput:
+class ImageOutput(Output):
     """An image with levels s0, s1 and so on, or a bare Zarr array. Constructing one writes nothing."""
 
     def __init__(self, out: str | os.PathLike[str], storage: Storage | None = None) -> None:
@@ -112,20 +114,27 @@ class ImageOutput:
             return None
         return [source.meta for source in images.open_node(image, OpenOptions(recalibrated=True))]
 
-    def read_manifest(self, key: str = MANIFEST_KEY) -> Json | None:
-        node = self._node()
-        return node.attributes.get(key) if node else None
+    def read_manifest(self, workdir: str | None = None) -> Manifest | None:
+        stored = self._stored_manifest()
+        return None if stored is None else Manifest.from_json(stored, self.path)
 
-    def write_manifest(self, record: Json | None, key: str = MANIFEST_KEY) -> None:
+    def write_manifest(self, manifest: Manifest, workdir: str | None = None) -> None:
+        self._store_manifest(manifest.to_json())
+
+    def _stored_manifest(self) -> Json | None:
+        node = self._node()
+        return node.attributes.get(MANIFEST_KEY) if node else None
+
+    def _store_manifest(self, record: Json | None) -> None:
         """Store `record`, or remove it if None. Until `create_level`, a bare array is a group."""
         node = self._node()
         if node is None:
             containers.create_groups(self.path, self.container, self.kind)
         kind = node.kind if node else self.kind
         root = {"n5": "4.0.0"} if node is None and kind == "n5" and self.path == self.container else {}
-        nodes.update_attributes(self.path, kind, root | {key: record})
+        nodes.update_attributes(self.path, kind, root | {MANIFEST_KEY: record})
 
-    def delete(self) -> None:
+    def delete(self, workdir: str | None = None) -> None:
         self._drop_levels_beside()
         if (node := self._node()) is not None:
             self._list_as_labels(False)
@@ -166,9 +175,9 @@ class ImageOutput:
         nested = self._image() is not None
         array = level_node(self.level_path(level), self.kind, meta, self.codec, as_bytes=nested)
         if self._node() is None:
-            self.write_manifest(None)
+            self._store_manifest(None)
         if self.bare:
-            record = self.read_manifest()
+            record = self._stored_manifest()
             kept = {} if record is None else {MANIFEST_KEY: record}
             nodes.empty_node(Node(self.path, self.kind, kept))
             nodes.write_node(replace(array, attributes=array.attributes | kept))

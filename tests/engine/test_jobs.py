@@ -1,6 +1,7 @@
 import pytest
 
-from volproc.engine.driver.jobs import Activity, Crew, WorkersFailed
+from volproc.engine.driver.jobs import Activity, JobSupervisor
+from volproc.engine.errors import WorkersFailed
 from volproc.launch.base import Ended, Launcher
 
 
@@ -17,21 +18,21 @@ class Pretend(Launcher):
         pass
 
 
-def tended(tmp_path, needs, ending):
+def supervised(tmp_path, needs, ending):
     """Jobs that all end after each step, while no block does."""
-    crew = Crew(launcher := Pretend(), [], {}, tmp_path, "cpu")
+    supervisor = JobSupervisor(launcher := Pretend(), [], {}, tmp_path, "cpu")
     for blocks in needs:
-        crew.need(blocks)
-        crew.tend(lambda: Activity(0, 0))
+        supervisor.resize(blocks)
+        supervisor.poll(lambda: Activity(0, 0))
         launcher.ending = ending
-    return crew
+    return supervisor
 
 
 @pytest.mark.parametrize(("left", "ending"), [(0, Ended("COMPLETED")), (1, Ended("EXIT"))])
 def test_idle_jobs_may_all_end_without_ending_the_run(tmp_path, left, ending):
-    assert len(tended(tmp_path, [100, left], ending).lost) == 32
+    assert len(supervised(tmp_path, [100, left], ending).ended_logs) == 32
 
 
 def test_jobs_are_not_replaced_for_ever_without_progress(tmp_path):
     with pytest.raises(WorkersFailed, match="no block finished"):
-        tended(tmp_path, [100] * 9, Ended("TIMEOUT", killed=True))
+        supervised(tmp_path, [100] * 9, Ended("TIMEOUT", killed=True))

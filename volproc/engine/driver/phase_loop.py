@@ -1,0 +1,115 @@
+"""The course of a run: phase after phase, until nothing more can be done."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from volproc.engine.driver.output_run import StageRun
+from volproc.engine.driver.phases import Phase, Runs, next_phase
+from volproc.engine.driver.progress import Progress
+from volproc.engine.errors import DISK_FULL, DiskFull, Superseded, WorkersFailed, is_out_of_space
+from volproc.ledger import FAILED
+
+# Computes a phase, and returns whether it tried every block. It calls its second argument often, and stops
+# early if that returns True.
+PhaseRunner = Callable[[Phase, Callable[[], bool]], bool]
+
+_EARLY_FAILURES = 20  # failed blocks that stop a stage that has finished none
+_MANY_FAILURES = 1000  # failed blocks that stop any stage
+_IDLE_ROUNDS = 3  # phases without a finished block that stop a stage
+
+
+def drive(runs: Runs, run_phase: PhaseRunner, progress: Progress, retries: int) -> str | None:
+    """Run phases until no stage can go on. If the run has to stop as a whole, return the reason."""
+    try:
+        while phase := next_phase(runs):
+            _run_once(phase, run_phase, progress, retries)
+    except (WorkersFailed, Superseded) as error:
+        return str(error)
+    except (DiskFull, OSError) as error:
+        if isinstance(error, OSError) and not is_out_of_space(error):
+            raise
+        return f"{DISK_FULL} ({error}); free some space"
+    return None
+
+
+def _run_once(phase: Phase, run_phase: PhaseRunner, progress: Progress, retries: int) -> None:
+    """Run a phase, and give up on those of its stages that another round would not help."""
+    done_at_start = {stage_run: stage_run.done for stage_run in phase}
+    for stage_run in phase:
+        stage_run.began = stage_run.began or time.monotonic()
+    monitor = PhaseMonitor(phase, progress, retries)
+    monitor.recount()
+    tried_every_block = run_phase(phase, monitor.should_stop)
+    monitor.recount()
+
+    stopped_early = any(stage_run.given_up for stage_run in phase)
+    for stage_run, links in phase.items():
+        if stage_run.finished or stage_run.given_up:
+            continue
+        waits_in_vain = tried_every_block and any(before.given_up for before in links)
+        if waits_in_vain or _out_of_retries(stage_run, retries) == stage_run.remaining:
+            stage_run.give_up()
+        elif not stopped_early:
+            # daisy may have died, or been told of blocks that the ledger lacks. Another round mends both.
+            made_progress = stage_run.done > done_at_start[stage_run]
+            stage_run.idle_rounds = 0 if made_progress else stage_run.idle_rounds + 1
+            if stage_run.idle_rounds >= _IDLE_ROUNDS:
+                stage_run.give_up(f"no worker finished a block in {_IDLE_ROUNDS} rounds")
+
+
+class PhaseMonitor:
+    """Counts a phase's blocks in the ledger, and notices when a stage has failed too often to go on."""
+
+    def __init__(self, phase: Phase, progress: Progress, retries: int) -> None:
+        self._phase = phase
+        self._progress = progress
+        self._retries = retries
+        self._next_count = 0.0
+        self._failures_seen: dict[StageRun, int] = {}
+
+    def should_stop(self) -> bool:
+        """Count the blocks if that is due, and return whether a stage has been given up."""
+        start = time.monotonic()
+        if start < self._next_count:
+            return False
+        self.recount()
+        # Counting a million rows takes a while and slows the workers, so it gets a thirtieth of the time.
+        self._next_count = start + max(0.02, 30 * (time.monotonic() - start))
+        for stage_run in self._phase:
+            if self._has_failed_too_often(stage_run):
+                stage_run.give_up(f"stopped early, since {stage_run.failing:,} blocks failed")
+        return any(stage_run.given_up for stage_run in self._phase)
+
+    def recount(self) -> None:
+        """Count the blocks and show the progress. Raise `DiskFull` if a block failed for that reason."""
+        for stage_run in self._phase:
+            if stage_run.finished:
+                continue
+            stage_run.recount()
+            if stage_run.failing > self._failures_seen.get(stage_run, 0):
+                self._failures_seen[stage_run] = stage_run.failing
+                _raise_if_disk_is_full(stage_run)
+        self._progress.update(self._phase)
+
+    def _has_failed_too_often(self, stage_run: StageRun) -> bool:
+        limit = _MANY_FAILURES if stage_run.done > stage_run.done_before else _EARLY_FAILURES
+        limit += stage_run.failed_before  # so that each new run gets further than the last
+        if stage_run.failing < limit or stage_run.failing >= stage_run.remaining:
+            return False
+        return _out_of_retries(stage_run, self._retries) >= limit
+
+
+def _raise_if_disk_is_full(stage_run: StageRun) -> None:
+    stage = stage_run.stage
+    for row in stage.ledger.rows(stage.key, FAILED):
+        if row.error.startswith(DISK_FULL):
+            cause = row.error.partition("\n")[0]
+            raise DiskFull(cause.removeprefix(f"{DISK_FULL}: "))
+
+
+def _out_of_retries(stage_run: StageRun, retries: int) -> int:
+    """Return the number of blocks that have no attempt left."""
+    stage = stage_run.stage
+    return sum(row.errors > retries for row in stage.ledger.rows(stage.key, FAILED))

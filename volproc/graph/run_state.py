@@ -1,0 +1,59 @@
+"""What one run knows about the operations that it computes.
+
+Properties such as `Volume.shape` depend on the run: a fused volume has no final shape while the run is
+replacing its layout. So the state is made current for the length of a run, and the graph looks it up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from volproc.storage.manifest import Manifest, Recipe
+
+
+@dataclass
+class RunState:
+    """The first three mappings are by operation."""
+
+    # The manifest that each output has in this run. It may be decided and not yet stored.
+    manifests: dict[Any, Manifest] = field(default_factory=dict)
+    # Where each work folder is. None means beside the output.
+    workdirs: dict[Any, str | None] = field(default_factory=dict)
+    # For operations from a saved plan: their recipes before they were pickled. See `describe`.
+    saved_recipes: dict[Any, Recipe] = field(default_factory=dict)
+    # By origin and level. Taking an identity reads voxels, so a run takes each only once.
+    input_identities: dict[tuple[Any, int], dict[str, Any]] = field(default_factory=dict)
+
+
+_current: ContextVar[RunState | None] = ContextVar("run_state", default=None)
+_of_this_worker: RunState | None = None
+
+
+def current() -> RunState:
+    """Return the state of the run that is going on. Outside a run, return an empty one."""
+    return _current.get() or _of_this_worker or RunState()
+
+
+@contextmanager
+def activate(state: RunState) -> Iterator[RunState]:
+    """Make `state` current in this thread, until the `with` block ends."""
+    token = _current.set(state)
+    try:
+        yield state
+    finally:
+        _current.reset(token)
+
+
+def activate_for_process(state: RunState) -> None:
+    """Make `state` current in all threads for good. This is for a worker, which serves only one run."""
+    global _of_this_worker
+    _of_this_worker = state
+
+
+def for_new_run() -> RunState:
+    """Return the state that a run starts with. It keeps the recipes of a plan that is being resumed."""
+    return RunState(saved_recipes=current().saved_recipes)
