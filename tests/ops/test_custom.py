@@ -109,3 +109,47 @@ def test_an_array_may_be_reused_once_it_is_written(tmp_path):
     stage = Twice(inputs=[image], outputs=[image.like(tmp_path / name) for name in ("a.zarr", "b.zarr")])
     vp.run(stage, **QUIET)
     assert np.array_equal([output.read() for output in stage.outputs], [IMAGE, ~IMAGE])
+
+
+class WithOrdinaryNames(vp.Stage):
+    """Its names are also those of the stage that the engine runs."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.grid = (2, 2)
+        self.block = "mine"
+        self.key = self.ledger = self.memory = self.follows = self.reader = 1
+        image = vp.open(IMAGE)
+        super().__init__(inputs=[image], outputs=[image.like(folder / "out.zarr")], block=16)
+
+    def prepare(self, image):
+        return image // self.grid[0]
+
+    def wanted(self):
+        raise AssertionError("volproc has no business with this method")
+
+    def setup(self):
+        yield lambda block: block.write(self.outputs[0], self.prepare(block.read(self.inputs[0])))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_subclass_may_use_ordinary_names(tmp_path, workers):
+    stage = WithOrdinaryNames(tmp_path)
+    assert vp.run(stage, workers=workers, progress=False).computed == 8
+    assert np.array_equal(stage.outputs[0].read(), IMAGE // 2)
+    assert stage.folder == tmp_path
+    assert vp.run(WithOrdinaryNames(tmp_path), **QUIET).computed == 0
+
+
+def test_an_output_belongs_to_exactly_one_stage(tmp_path):
+    output = vp.open(IMAGE).like(tmp_path / "other.zarr")
+    with pytest.raises(vp.InputError, match="no stage lists"):
+        vp.run(output, **QUIET)
+
+    class Idle(vp.Stage):
+        def setup(self):
+            yield lambda block: None
+
+    Idle(outputs=[output])
+    with pytest.raises(vp.InputError, match="another stage already"):
+        Idle(outputs=[output])

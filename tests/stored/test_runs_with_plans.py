@@ -4,8 +4,10 @@
 """
 
 import contextlib
+import io
 import itertools
 import json
+import logging
 import re
 import subprocess
 import sys
@@ -115,10 +117,16 @@ def audit_of(output):
 
 
 def report_of(output):
-    """Write a report. Return its slices, and what the command said on standard error."""
-    result = volproc("report", output, "--html", "report.html")
+    """Write a report. Return its slices, and the command's warnings."""
+    warnings = io.StringIO()  # pytest keeps the logger from reaching standard error
+    handler = logging.StreamHandler(warnings)
+    logging.getLogger("volproc").addHandler(handler)
+    try:
+        volproc("report", output, "--html", "report.html")
+    finally:
+        logging.getLogger("volproc").removeHandler(handler)
     slices = re.findall(r'<img src="([^"]+)" alt="Slice', Path("report.html").read_text())
-    return slices, result.stderr
+    return slices, warnings.getvalue()
 
 
 def assert_same_results(run, folder, reference):
