@@ -1,4 +1,8 @@
-"""Checks of arguments that many operations share."""
+"""Checks of the user's arguments.
+
+Each takes the `name` of the argument for its message. It returns the value in a plain type, or raises
+`InputError`.
+"""
 
 from __future__ import annotations
 
@@ -9,44 +13,48 @@ from typing import Any
 
 from volproc.errors import InputError
 
-PerAxis = int | Sequence[int]
+PerAxis = int | Sequence[int]  # one number for each spatial axis, or one for all
 
 
 def whole(name: str, value: Any, minimum: int = 0) -> int:
-    """`value` as an int of at least `minimum`."""
-    number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-    if not number or value != int(value) or value < minimum:
+    """Return `value` as an int of at least `minimum`."""
+    if not _is_finite_number(value) or value != int(value) or value < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
     return int(value)
 
 
 def real(name: str, value: Any, *, positive: bool = False) -> float:
-    """`value` as a finite float."""
-    number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-    if not number or (positive and value <= 0):
-        raise InputError(f"{name} must be a {'positive' if positive else 'finite'} number, not {value!r}")
+    """Return `value` as a finite float."""
+    if not _is_finite_number(value) or (positive and value <= 0):
+        kind = "positive" if positive else "finite"
+        raise InputError(f"{name} must be a {kind} number, not {value!r}")
     return float(value)
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    """Return `value` if it is one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     return value
 
 
 def per_axis(name: str, value: Any, axes: str, owner: object, *, minimum: int = 0) -> tuple[int, ...]:
-    """One whole number for each spatial axis of `owner`. A single number stands for all."""
-    return tuple(whole(name, each, minimum) for each in _spread(name, value, axes, owner))
+    """Return a whole number for each of the spatial `axes` of `owner`. A single number stands for all."""
+    return tuple(whole(name, each, minimum) for each in _one_for_each_axis(name, value, axes, owner))
 
 
 def reals_per_axis(
     name: str, value: Any, axes: str, owner: object, *, positive: bool = False
 ) -> tuple[float, ...]:
-    """One finite number for each spatial axis of `owner`. A single number stands for all."""
-    return tuple(real(name, each, positive=positive) for each in _spread(name, value, axes, owner))
+    """Return a finite float for each of the spatial `axes` of `owner`. A single number stands for all."""
+    return tuple(real(name, each, positive=positive) for each in _one_for_each_axis(name, value, axes, owner))
 
 
-def _spread(name: str, value: Any, axes: str, owner: object) -> tuple[Any, ...]:
+def _is_finite_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _one_for_each_axis(name: str, value: Any, axes: str, owner: object) -> tuple[Any, ...]:
     if isinstance(value, str) or not hasattr(value, "__len__"):
         return (value,) * len(axes)
     if len(value) != len(axes):

@@ -1,4 +1,12 @@
-"""The `volproc` command: a thin layer over the Python calls."""
+"""The `volproc` command: a thin layer over the Python calls.
+
+1. `main` finds the command in `COMMANDS`, and imports only its module.
+2. `options` and `running` give it the flags that several commands share.
+3. It calls the operation, and passes the lazy result to a `running.Runner`, which calls `vp.run`.
+4. `main` turns an error into one line and an exit status.
+
+A command imports the library only when it is run, so that `volproc --help` is quick.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +20,7 @@ import click
 from volproc.errors import RunFailed, VolprocError
 from volproc.version import VERSION
 
-# Each command, and the subpackage that has a module of its name. They import the library only when run.
+# Each command, in the order of the help, with the subpackage that has a module of its name.
 COMMANDS = {
     "segment": "operations",
     "preview": "checks",
@@ -30,17 +38,23 @@ COMMANDS = {
     "clean": "runs",
     "demo": "operations",
 }
-FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+# Exit statuses.
+FAILED = 1
+REFUSED = 2
+INTERRUPTED = 130
 
 
 class _Commands(click.Group):
+    """Loads each command on demand, and reports errors without a traceback."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        return getattr(importlib.import_module(f"volproc.cli.{COMMANDS[cmd_name]}.{cmd_name}"), cmd_name)
+        module = importlib.import_module(f"volproc.cli.{COMMANDS[cmd_name]}.{cmd_name}")
+        return getattr(module, cmd_name)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["arguments"] = list(args)  # a run stores them for `volproc resume`
@@ -51,12 +65,16 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except click.UsageError as error:
             command = f"volproc {ctx.invoked_subcommand or ''}".strip()
-            said = " ".join(map(str.strip, error.format_message().splitlines()))
-            _stop(f"{said}{'' if said.endswith(('.', '?')) else '.'} See `{command} --help`.", REFUSED)
+            message = " ".join(line.strip() for line in error.format_message().splitlines())
+            if not message.endswith((".", "?")):
+                message += "."
+            _stop(f"{message} See `{command} --help`.", REFUSED)
+        except BrokenPipeError:
+            raise  # as when the output goes to `head`; click ends quietly then
+        except RunFailed as error:
+            _stop(str(error), FAILED)
         except (VolprocError, OSError) as error:
-            if isinstance(error, BrokenPipeError):
-                raise
-            _stop(str(error), FAILED if isinstance(error, RunFailed) else REFUSED)
+            _stop(str(error), REFUSED)
         except KeyboardInterrupt:
             _stop("interrupted; `volproc resume OUT` continues from here", INTERRUPTED)
 

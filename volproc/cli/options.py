@@ -18,7 +18,8 @@ class Numbers(click.ParamType):
     """One number, or several with commas between."""
 
     def __init__(self, kind: type[int] | type[float]) -> None:
-        self.kind, self.name = kind, "N[,N...]"
+        self.kind = kind
+        self.name = "N[,N...]"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if not isinstance(value, str):
@@ -31,19 +32,27 @@ class Numbers(click.ParamType):
         return numbers[0] if len(numbers) == 1 else numbers
 
 
-INTS, FLOATS = Numbers(int), Numbers(float)
+INTS = Numbers(int)
+FLOATS = Numbers(float)
 
 
 def gathered(name: str, build: Command, *options: click.Option) -> Callable[[Command], Command]:
-    """A decorator that adds `options`, and passes `build(**those given)` as the argument `name`."""
+    """Return a decorator that adds `options` to a command, and gathers them into the argument `name`.
+
+    `build` is called with the options that the user gave, by keyword, and returns that argument.
+    """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def wrapper(**arguments: Any) -> Any:
-            values = {option.name: arguments.pop(str(option.name)) for option in options}
-            given = {str(key): value for key, value in values.items() if value is not None and value != ()}
+            given: dict[Any, Any] = {}
+            for option in options:
+                value = arguments.pop(str(option.name))
+                if value is not None and value != ():  # () is a repeatable flag that was not given
+                    given[option.name] = value
             return command(**arguments, **{name: build(**given)})
 
+        # click collects a command's options in this attribute, from the bottom decorator upward.
         earlier = getattr(command, "__click_params__", [])
         wrapper.__click_params__ = [*earlier, *reversed(options)]  # type: ignore[attr-defined]
         return wrapper
@@ -52,16 +61,20 @@ def gathered(name: str, build: Command, *options: click.Option) -> Callable[[Com
 
 
 def channel_value(text: str) -> int | str:
-    """A channel's index or name."""
+    """Return a channel's index if `text` is a number, and else its name."""
     return int(text) if text.isdecimal() else text
 
 
 def _roi(text: str) -> tuple[slice, ...]:
-    spans = [part.split(":") for part in text.split(",")]
     try:
-        return tuple(slice(int(a) if a else None, int(b) if b else None) for a, b in spans)
+        return tuple(_slice(part) for part in text.split(","))
     except ValueError:
         raise ValueError(f"{text!r} is not a region such as 0:64,100:300,:") from None
+
+
+def _slice(text: str) -> slice:
+    start, stop = text.split(":")
+    return slice(int(start) if start else None, int(stop) if stop else None)
 
 
 def _storage(**given: Any) -> Any:
@@ -85,10 +98,10 @@ CALIBRATION = (
     click.Option(["--unit"], help="The unit of the voxel size, such as um."),
 )
 
-# `opening`: keyword arguments for vp.open.
+# Passes a command the argument `opening`, which holds keyword arguments for vp.open.
 source_options = gathered("opening", dict, *SELECTION, *CALIBRATION)
 
-# `storage`: a vp.Storage.
+# Passes a command the argument `storage`, which is a vp.Storage.
 storage_options = gathered(
     "storage",
     _storage,

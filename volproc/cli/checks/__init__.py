@@ -1,0 +1,1 @@
+"""The commands that show or check a volume: `info`, `preview`, `audit` and `report`."""

@@ -12,7 +12,7 @@ import click
 from volproc.cli.options import source_options
 
 FORMAT = 1  # of the JSON
-_PLACEMENT = ("shape", "voxel_size", "translation", "chunks", "shards")
+_FACTS_OF_A_LEVEL = ("shape", "voxel_size", "translation", "chunks", "shards")
 
 
 @click.command()
@@ -27,10 +27,12 @@ def info(path: str, as_json: bool, opening: dict[str, Any]) -> None:
         return
     for name, text in _rows(facts):
         # Names come from the file, and must not steer the terminal.
-        click.echo("".join(c if c.isprintable() else "?" for c in f"{name:12} {text}"))
+        line = f"{name:12} {text}"
+        click.echo("".join(letter if letter.isprintable() else "?" for letter in line))
 
 
 def _facts(path: str, opening: dict[str, Any]) -> dict[str, Any]:
+    """Return what --json prints."""
     import volproc as vp
     from volproc.storage.manifest import Manifest
     from volproc.storage.zarr_n5.images import Unfinished
@@ -38,21 +40,21 @@ def _facts(path: str, opening: dict[str, Any]) -> dict[str, Any]:
     manifest: Manifest | None
     try:
         volume = vp.open(path, **opening)
-    except Unfinished as early:  # it has a record, but no array yet
-        facts = {"path": early.path}
-        manifest = Manifest.from_json(early.record, early.path)
+    except Unfinished as unfinished:  # it has a manifest, but no array yet
+        facts = {"path": unfinished.path}
+        manifest = Manifest.from_json(unfinished.record, unfinished.path)
     else:
-        facts = _of_volume(volume)
+        facts = _volume_facts(volume)
         manifest = volume.origin.open(volume.level).manifest()
-    made = dict.fromkeys(("operation", "complete", "recipe", "inputs", "findings", "volproc"))
+    provenance = dict.fromkeys(("operation", "complete", "recipe", "inputs", "findings", "volproc"))
     if manifest is not None:
-        made = {key: getattr(manifest, key) for key in made}
-    return {"format": FORMAT} | facts | made
+        provenance = {key: getattr(manifest, key) for key in provenance}
+    return {"format": FORMAT} | facts | provenance
 
 
-def _of_volume(volume: Any) -> dict[str, Any]:
+def _volume_facts(volume: Any) -> dict[str, Any]:
     meta = volume.meta
-    levels = [{key: getattr(level.meta, key) for key in _PLACEMENT} for level in volume.levels()]
+    levels = [{key: getattr(level.meta, key) for key in _FACTS_OF_A_LEVEL} for level in volume.levels()]
     return {
         "path": volume.path,
         "axes": meta.axes,
@@ -70,6 +72,7 @@ def _of_volume(volume: Any) -> dict[str, Any]:
 
 
 def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield the heading and the text of each line."""
     yield "path", facts["path"]
     if "shape" in facts:
         yield from _volume_rows(facts)
@@ -77,12 +80,15 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         return
     yield "made by", f"{facts['operation']}, volproc {facts['volproc']}"
     yield "state", "complete" if facts["complete"] else "unfinished; `volproc resume` continues it"
-    yield from (("finding", finding) for finding in facts["findings"])
-    yield from (("input", f"{name}: {path or 'an array'}") for name, path in facts["inputs"].items())
+    for finding in facts["findings"]:
+        yield "finding", finding
+    for name, path in facts["inputs"].items():
+        yield "input", f"{name}: {path or 'an array'}"
     for stage, values in (facts["recipe"] or {}).items():
-        for i, (key, value) in enumerate(values.items()):
-            text = f"{stage} {key}: {json.dumps(value, ensure_ascii=False)}"
-            yield "recipe" * (i == 0), text
+        heading = "recipe"  # only on the first line of each stage
+        for key, value in values.items():
+            yield heading, f"{stage} {key}: {json.dumps(value, ensure_ascii=False)}"
+            heading = ""
 
 
 def _volume_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -91,8 +97,9 @@ def _volume_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     unit = f" {facts['unit']}" if facts["unit"] else ""
     yield "shape", f"{_listed(facts['shape'])} ({decimal(facts['bytes'])})"
     yield "axes", facts["axes"]
-    yield "dtype", facts["dtype"] + ", labels" * facts["is_labels"]
-    yield "voxel size", _listed(facts["voxel_size"]) + unit + " (not stated)" * (not facts["calibrated"])
+    yield "dtype", f"{facts['dtype']}, labels" if facts["is_labels"] else facts["dtype"]
+    remark = "" if facts["calibrated"] else " (not stated)"
+    yield "voxel size", _listed(facts["voxel_size"]) + unit + remark
     yield "translation", _listed(facts["translation"], ", ") + unit
     if facts["time_step"] is not None:
         yield "time step", f"{facts['time_step']:g} {facts['time_unit'] or ''}".rstrip()

@@ -10,8 +10,11 @@ import click
 from volproc.cli.running import run_options
 from volproc.errors import VolprocError
 
-_SHAPE, _BLOCK, _DIAMETER = (64, 144, 192), (32, 48, 48), 19
-_ZOOM, _GAP = 2, 8
+_SHAPE = (64, 144, 192)
+_BLOCK = (32, 48, 48)
+_DIAMETER = 19  # of a cell, in voxels
+_ZOOM = 2  # pixels of the picture for each voxel
+_GAP = 8  # pixels between the picture's two halves
 
 
 @click.command()
@@ -30,14 +33,18 @@ def demo(folder: Path, runner: Any) -> None:
     from volproc.algorithms.segmentation.cells import cells, render
     from volproc.algorithms.segmentation.seams import seam_score
 
-    image, model = render(cells(_SHAPE, _DIAMETER, keep=0.85)), vp.Watershed(diameter=_DIAMETER)
+    image = render(cells(_SHAPE, _DIAMETER, keep=0.85))
+    model = vp.Watershed(diameter=_DIAMETER)
     raw = vp.convert(vp.open(image, voxel_size=0.5, unit="micrometer"), folder / "raw.ome.zarr")
     result = vp.segment(raw, folder / "cells.ome.zarr", model=model, block=_BLOCK)
     if runner(result) is None:
         return
-    found, whole = result.read(), model(image)
-    _draw(image, found, picture := folder / "demo.png")
-    score, differing = seam_score(whole, found, _BLOCK), np.count_nonzero(found != whole)
+    found = result.read()
+    whole = model(image)
+    picture = folder / "demo.png"
+    _draw(image, found, picture)
+    score = seam_score(whole, found, _BLOCK)
+    differing = np.count_nonzero(found != whole)
     click.echo(
         f"In blocks of {_BLOCK}: {found.max()} objects. On the whole volume at once: {whole.max()}.\n"
         f"Block faces cut {score.cut} of them. Wrong objects: {score.wrong}. "
@@ -49,16 +56,19 @@ def demo(folder: Path, runner: Any) -> None:
 
 
 def _draw(image: Any, labels: Any, path: Path) -> None:
-    """The plane at a block face, beside its objects and the other faces."""
+    """Draw the plane at a block face twice: as it is, and with its objects and the other faces."""
     import numpy as np
     from PIL import Image
 
     from volproc.algorithms.segmentation.outlines import grey, outlined, zoomed
 
-    plane, objects = (zoomed(volume[_BLOCK[0]], (_ZOOM, _ZOOM)) for volume in (image, labels))
-    plain = grey(plane)
+    z = _BLOCK[0]
+    plain = grey(zoomed(image[z], (_ZOOM, _ZOOM)))
+    objects = zoomed(labels[z], (_ZOOM, _ZOOM))
     marked = outlined(plain, objects, tint=0.35)
-    rows, columns = (_ZOOM * size for size in _BLOCK[1:])
-    marked[rows::rows] = marked[:, columns::columns] = 255
+    block_height = _ZOOM * _BLOCK[1]
+    block_width = _ZOOM * _BLOCK[2]
+    marked[block_height::block_height] = 255
+    marked[:, block_width::block_width] = 255
     gap = np.full((len(plain), _GAP, 3), 255, np.uint8)
     Image.fromarray(np.hstack([plain, gap, marked])).save(path, optimize=True)

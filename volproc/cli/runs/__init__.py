@@ -1,0 +1,1 @@
+"""The commands that look after a run: `status`, `resume`, `worker` and `clean`."""

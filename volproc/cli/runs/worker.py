@@ -13,7 +13,8 @@ import click
 
 from volproc.cli.running import WORKDIR
 
-_THREADS = (
+# The variables by which libraries learn how many threads they may use.
+_THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -31,7 +32,8 @@ _THREADS = (
 @click.option("--wait", type=float, default=600, show_default=True, help="Seconds to wait for the run.")
 @click.option("--db", metavar="URL", help="The run's MongoDB, if this host knows it by another address.")
 @WORKDIR
-@click.option("--run", hidden=True)  # with it, the driver starts its own workers, and OUT is its folder
+# The driver gives these two to the workers that it starts. OUT is then its work folder, quoted as in a URL.
+@click.option("--run", hidden=True)
 @click.option("--name", hidden=True)
 def worker(
     out: str,
@@ -44,31 +46,35 @@ def worker(
     name: str | None,
 ) -> None:
     """Join the run that is making an output, until it ends."""
-    # Libraries read these once, on import.
+    # Libraries read these variables once, so they are set before any is imported.
     count = threads or os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("OMP_NUM_THREADS") or 1
-    os.environ.update(dict.fromkeys(_THREADS, str(count)), TOKIO_WORKER_THREADS="1")
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(count)), TOKIO_WORKER_THREADS="1")
     from volproc.engine.worker.process import Worker
     from volproc.engine.workfolder.folder import WorkFolder
     from volproc.engine.workfolder.joining import BoardWatcher, find_run
 
     if run is not None:
         folder = WorkFolder(Path(os.fsdecode(unquote_to_bytes(out))))
-    elif (found := find_run(out, workdir, wait)) is not None:
-        folder, run = found
     else:
-        click.echo(f"nothing to do: {out} is finished", err=True)
-        return
-    log = folder.logs / f"{name or f'{socket.gethostname()}-{os.getpid()}'}.log"
-    if name is None:
-        sys.stderr = _Both(sys.stderr, log.open("a"))
-    Worker(BoardWatcher(folder, run), needs, db, str(log), launched=name is not None).work()
+        found = find_run(out, workdir, wait)
+        if found is None:
+            click.echo(f"nothing to do: {out} is finished", err=True)
+            return
+        folder, run = found
+    launched = name is not None
+    log_name = name or f"{socket.gethostname()}-{os.getpid()}"
+    log = folder.logs / f"{log_name}.log"
+    if not launched:  # a launcher sends the output of its workers to their logs by itself
+        sys.stderr = _Tee(sys.stderr, log.open("a"))
+    Worker(BoardWatcher(folder, run), needs, db, str(log), launched=launched).work()
 
 
-class _Both:
+class _Tee:
     """Standard error, copied to the log that `volproc status` names."""
 
     def __init__(self, stream: TextIO, log: TextIO) -> None:
-        self._stream, self._log = stream, log
+        self._stream = stream
+        self._log = log
 
     def write(self, text: str) -> int:
         print(text, end="", file=self._log, flush=True)
