@@ -73,7 +73,7 @@ def _fill(predict, blocks):
     for name, table in {"predict": fragments, "faces": adjacencies}.items():
         records = ({key: compact(column) for key, column in table(block).items()} for block in range(blocks))
         predict.ledger.put(name, ((Row(i, DONE), encode(each)) for i, each in enumerate(records)))
-    predict.fragments().write(blocks // 2, {"values": ids[:256], "repeats": np.full(256, BLOCK**3 // 256)})
+    predict.store.write_core(blocks // 2, values=ids[:256], repeats=np.full(256, BLOCK**3 // 256))
 
 
 def _compute(stage, index):
@@ -86,7 +86,7 @@ def _compute(stage, index):
 
 def agglomerate(stages):
     for _ in _compute(stages["agglomerate"], 0):
-        print(len(stages["agglomerate"].boxes()))
+        print(len(stages["agglomerate"].load("boxes")))
 
 
 def relabel(stages):

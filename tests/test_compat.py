@@ -1,4 +1,5 @@
 import ast
+import functools
 import importlib.util
 import inspect
 import logging
@@ -15,7 +16,7 @@ from tests.networks import balls, installed
 from volproc import compat
 from volproc.algorithms.labels import renumber
 from volproc.compat.arguments import workers_for
-from volproc.ops.segment.models.cellpose.model import Cellpose
+from volproc.ops.segment.models.cellpose.installed import cellpose_models
 
 DISCS = balls((80, 120), [(20, 20), (40, 60), (60, 100)])
 IMAGE = np.where(DISCS > 0, 200, 10).astype(np.uint8)
@@ -25,11 +26,11 @@ EVAL = {"diameter": 30, "flow_threshold": 0, "niter": 40}
 @pytest.fixture
 def evaluate(uphill_weights, tmp_path, monkeypatch):
     """`distributed_eval` in this process, which alone has the stand-in network."""
-    monkeypatch.setattr(compat, "workers_for", lambda *_, **__: 0)
     monkeypatch.chdir(tmp_path)
 
     def call(image=IMAGE, write_path="cells.zarr", **arguments):
         usual = {"model_kwargs": {"pretrained_model": str(uphill_weights)}, "eval_kwargs": EVAL}
+        usual["cluster_kwargs"] = {"n_workers": 0}
         return compat.distributed_eval(image, (40, 60), write_path, **usual | arguments)
 
     return call
@@ -76,15 +77,16 @@ def test_an_earlier_result_is_replaced_but_other_files_are_not(evaluate, tmp_pat
 @pytest.mark.cellpose
 @pytest.mark.parametrize(("change", "again"), [({}, 2), ({"niter": 41}, 4)])
 def test_an_interrupted_call_continues_unless_its_arguments_changed(evaluate, monkeypatch, change, again):
-    real, calls = Cellpose._segment, []
+    real, calls = cellpose_models().CellposeModel.eval, []
 
-    def interrupted_once(*arguments):
+    @functools.wraps(real)
+    def interrupted_once(*arguments, **options):
         calls.append(None)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return real(*arguments)
+        return real(*arguments, **options)
 
-    monkeypatch.setattr(Cellpose, "_segment", interrupted_once)
+    monkeypatch.setattr(cellpose_models().CellposeModel, "eval", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         evaluate()
     assert np.array_equal(evaluate(eval_kwargs=EVAL | change)[0][:], DISCS)

@@ -1,4 +1,4 @@
-"""From the arguments of Cellpose's distributed functions to volproc's."""
+"""Turning the arguments of Cellpose's distributed functions into those of volproc."""
 
 from __future__ import annotations
 
@@ -17,16 +17,20 @@ from volproc.engine.workfolder.ledgers import database
 from volproc.errors import InputError
 from volproc.graph.grid import Grid
 from volproc.ops.mask import Mask
-from volproc.ops.segment.models.cellpose.weights import major_version
+from volproc.ops.segment.models.cellpose.installed import adapter
+from volproc.ops.segment.models.cellpose.options import CONSTRUCTOR_OPTIONS
 from volproc.ops.segment.preview.sampling import wanted_blocks
 
-Options = Mapping[str, Any] | None
-Steps = Sequence[tuple[Callable[..., Any], Mapping[str, Any]]] | None
-_GIGABYTES = 15  # for each core of an LSF job, as the original asks
+Keywords = Mapping[str, Any] | None
+PreprocessingSteps = Sequence[tuple[Callable[..., Any], Mapping[str, Any]]] | None
+
+_LSF_KEYS = {"ncpus", "min_workers", "max_workers"}  # as in Cellpose, these keys together ask for LSF
+_LSF_GIGABYTES_PER_CORE = 15  # what Cellpose asks for
+_STANDARD_NETWORK = {"pretrained_model_ortho": None, "backbone": "default"}
 
 
-def source_of(array: Any) -> vp.Volume:
-    """Uncalibrated, since here anisotropy is an argument."""
+def open_input(array: Any) -> vp.Volume:
+    """Open `input_zarr` with a voxel size of 1, since these functions take the anisotropy as an argument."""
     shape = np.shape(array) if hasattr(array, "shape") else None
     if shape is None or len(shape) not in (2, 3):
         raise InputError(
@@ -36,52 +40,85 @@ def source_of(array: Any) -> vp.Volume:
     return vp.open(array, axes="zyx"[-len(shape) :], voxel_size=1, translation=0)
 
 
-def whole_blocks(mask: Any, source: vp.Volume, block: tuple[int, ...]) -> vp.Volume:
-    """A mask with one voxel for each block: here a mask chooses blocks, and clips no cell."""
+def block_mask(mask: Any, source: vp.Volume, block: tuple[int, ...]) -> vp.Volume:
+    """Return `mask` with one voxel for each block, so that it chooses whole blocks and clips no cell."""
     grid = Grid(source.shape, block)
-    wanted = wanted_blocks(Mask(vp.open(np.asarray(mask) != 0), source), grid).reshape(grid.counts[1:])
-    centre = [(n - 1) / 2 for n in grid.block]
-    return vp.open(wanted, voxel_size=grid.block, translation=centre, unit=source.unit)
+    foreground = vp.open(np.asarray(mask) != 0)
+    wanted = wanted_blocks(Mask(foreground, source), grid).reshape(grid.counts[1:])
+    first_centre = [(length - 1) / 2 for length in grid.block]
+    return vp.open(wanted, voxel_size=grid.block, translation=first_centre, unit=source.unit)
 
 
-def model_and_steps(model_kwargs: Options, eval_kwargs: Options, steps: Steps) -> tuple[Any, list[Any]]:
-    """The model, and the list for `preprocess=`."""
-    building, options = dict(model_kwargs or {}), dict(eval_kwargs or {})
-    for name, usual in {"pretrained_model_ortho": None, "backbone": "default"}.items():
-        if building.pop(name, usual) != usual:
+def make_model(model_kwargs: Keywords, eval_kwargs: Keywords, *, has_preprocess: bool) -> vp.Cellpose:
+    """Return the model that `model_kwargs` and `eval_kwargs` describe. Warn of keys that have no effect."""
+    unused = dict(model_kwargs or {})
+    for name, standard in _STANDARD_NETWORK.items():
+        if unused.pop(name, standard) != standard:
             raise InputError(f"volproc runs Cellpose's standard network, so it does not take {name}")
-    # Version 3 prefers model_type, and version 4 ignores it.
-    named = building.pop("model_type", None) if major_version() == 3 else None
-    weights = building.pop("pretrained_model", None)
-    gpu, device = bool(building.pop("gpu", False)), building.pop("device", None)
-    if device is not None:
-        if ":" in str(device):
-            raise InputError(f"each worker gets a GPU of its own; for {device}, set CUDA_VISIBLE_DEVICES")
-        gpu = str(device) != "cpu"
-    options |= {name: building.pop(name) for name in ("use_bfloat16",) if name in building}
-    warn_of("model_kwargs", list(building))
+    model_type = unused.pop("model_type", None) if adapter().READS_MODEL_TYPE else None
+    pretrained_model = unused.pop("pretrained_model", None)
+    gpu = _wants_gpu(unused.pop("gpu", False), unused.pop("device", None))
+    options = dict(eval_kwargs or {})
+    options |= {name: unused.pop(name) for name in CONSTRUCTOR_OPTIONS if name in unused}
+    warn_no_effect("model_kwargs", list(unused))
 
-    idle = ["max_size_fraction", "progress"] + ["channels"] * (major_version() == 4)
-    warn_of("eval_kwargs", [name for name in idle if options.pop(name, None) is not None])
-    channel_axis = options.pop("channel_axis", None)
+    ignored = ("max_size_fraction", "progress", *adapter().IGNORED_EVAL_OPTIONS)
+    warn_no_effect("eval_kwargs", [name for name in ignored if options.pop(name, None) is not None])
+    options.pop("channel_axis", None)  # `make_preprocess` applies it
+    if not has_preprocess:
+        options.pop("channels", None)  # the input has only one channel
+    return vp.Cellpose(model_type or pretrained_model or None, gpu=gpu, **options)
+
+
+def make_preprocess(steps: PreprocessingSteps, eval_kwargs: Keywords) -> list[Any]:
+    """Return `preprocessing_steps` as a value for the `preprocess` of `vp.segment`."""
     if not steps:
-        options.pop("channels", None)  # there is only one
-    for step in steps or ():
+        return []
+    for step in steps:
         if not isinstance(step, list | tuple) or len(step) != 2 or not callable(step[0]):
             raise InputError(f"each of preprocessing_steps must be (function, kwargs), not {step!r}")
-    chain = [(_preprocessed, {"steps": list(steps), "channel_axis": channel_axis})] if steps else []
-    return vp.Cellpose(named or weights or None, gpu=gpu, **options), chain
+    channel_axis = (eval_kwargs or {}).get("channel_axis")
+    return [(_preprocessed, {"steps": list(steps), "channel_axis": channel_axis})]
 
 
-def _preprocessed(image: NDArray[Any], steps: Steps, channel_axis: int | None, crop: Box) -> NDArray[Any]:
-    """These steps may put channels on any axis, and volproc wants them first."""
+def workers_for(cluster_kwargs: Keywords, *, gpu: bool) -> Any:
+    """Return `cluster_kwargs` as a value for the `workers` of `vp.run`. Warn of keys that have no effect."""
+    unused = dict(cluster_kwargs or {})
+    workers = _take_lsf_workers(unused, gpu) if unused.keys() >= _LSF_KEYS else _take_local_workers(unused)
+    warn_no_effect("cluster_kwargs", list(unused))
+    return workers
+
+
+def warn_no_effect(argument: str, names: Sequence[str]) -> None:
+    """Warn that the given names within `argument` are ignored, if there are any."""
+    if names:
+        verb = "has" if len(names) == 1 else "have"
+        log = logging.getLogger("volproc")
+        log.warning("%s: %s %s no effect in volproc", argument, ", ".join(names), verb)
+
+
+def _wants_gpu(gpu: Any, device: Any) -> bool:
+    """Return whether the model is to run on a GPU. As in Cellpose, `device` overrides `gpu`."""
+    if device is None:
+        return bool(gpu)
+    if ":" in str(device):
+        raise InputError(f"each worker gets a GPU of its own; for {device}, set CUDA_VISIBLE_DEVICES")
+    return str(device) != "cpu"
+
+
+# The names of this function and of its keyword arguments are stored in recipes.
+def _preprocessed(
+    image: NDArray[Any], steps: PreprocessingSteps, channel_axis: int | None, crop: Box
+) -> NDArray[Any]:
+    """Apply the steps to a block. They may put channels on any axis, and the result has them first."""
     shape = image.shape
     for function, arguments in steps or ():
         image = function(image, **{**arguments, "crop": crop})
-    if (image := np.asarray(image)).ndim != len(shape) + 1:
+    image = np.asarray(image)
+    if image.ndim != len(shape) + 1:
         return image
-    axes = range(image.ndim) if channel_axis is None else [channel_axis]
-    fitting = [axis for axis in axes if tuple(np.delete(image.shape, axis)) == shape]
+    candidates = range(image.ndim) if channel_axis is None else [channel_axis]
+    fitting = [axis for axis in candidates if tuple(np.delete(image.shape, axis)) == shape]
     if len(fitting) != 1:
         raise InputError(
             f"cannot tell the channels in the shape {image.shape} that preprocessing_steps made of {shape}; "
@@ -90,27 +127,32 @@ def _preprocessed(image: NDArray[Any], steps: Steps, channel_axis: int | None, c
     return np.moveaxis(image, fitting[0], 0)
 
 
-def workers_for(cluster_kwargs: Options, *, gpu: bool) -> Any:
-    given = dict(cluster_kwargs or {})
-    if not {"ncpus", "min_workers", "max_workers"} <= given.keys():  # which mean LSF, as in the original
-        count = given.pop("n_workers", None)
-        workers = count and vp.Local(count, threads=given.pop("ncpus", None))
-        warn_of("cluster_kwargs", list(given))
-        return workers
+def _take_local_workers(given: dict[str, Any]) -> Any:
+    """Return the workers on this machine that `given` asks for, and remove the keys that were used."""
+    count = given.pop("n_workers", None)
+    if not count:
+        return count  # None means volproc's default, and 0 means the calling process
+    return vp.Local(count, threads=given.pop("ncpus", None))
+
+
+def _take_lsf_workers(given: dict[str, Any], gpu: bool) -> Any:
+    """Return the LSF jobs that `given` asks for, and remove the keys that were used."""
     if not database(None).shared:
         raise InputError(
             "LSF jobs keep their progress in MongoDB: set the variable VOLPROC_DB to mongodb://HOST/volproc"
         )
-    count, cpus = given.pop("max_workers"), checks.whole("ncpus", given.pop("ncpus"), 1)
+    count = given.pop("max_workers")
+    cpus = checks.whole("ncpus", given.pop("ncpus"), 1)
     common = {"account": given.pop("project", None), "time": given.pop("walltime", None)}
-    extra = [word for line in given.pop("job_extra_directives", None) or () for word in shlex.split(line)]
-    queue = given.pop("queue", None)
-    jobs = vp.LSF(count, cpus=cpus, memory=_GIGABYTES * cpus, partition=queue, extra=extra, **common)
-    warn_of("cluster_kwargs", list(given))
-    return {"gpu": jobs, "cpu": vp.LSF(count, cpus=1, memory=_GIGABYTES, **common)} if gpu else jobs
-
-
-def warn_of(where: str, names: Sequence[str]) -> None:
-    if names:
-        verb = "has" if len(names) == 1 else "have"
-        logging.getLogger("volproc").warning("%s: %s %s no effect in volproc", where, ", ".join(names), verb)
+    directives = given.pop("job_extra_directives", None) or ()
+    model_jobs = vp.LSF(
+        count,
+        cpus=cpus,
+        memory=_LSF_GIGABYTES_PER_CORE * cpus,
+        partition=given.pop("queue", None),
+        extra=[word for line in directives for word in shlex.split(line)],
+        **common,
+    )
+    if not gpu:
+        return model_jobs
+    return {"gpu": model_jobs, "cpu": vp.LSF(count, cpus=1, memory=_LSF_GIGABYTES_PER_CORE, **common)}

@@ -1,4 +1,4 @@
-"""`volproc preview`."""
+"""`volproc preview`: try a model on one block."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ from volproc.cli.options import INTS, source_options
 def preview(source: str, picture: str, at: Any, segmenting: dict[str, Any], opening: dict[str, Any]) -> None:
     """Segment one block, and estimate the whole run.
 
-    It writes only the picture PNG, by default preview.png.
+    It writes only a picture of the block, to PNG (by default preview.png).
     """
     import volproc as vp
     from volproc.ops.segment.preview.result import picture_path
 
-    volume, path = vp.open(source, **opening), picture_path(picture)
-    if os.path.realpath(path) in [
-        os.path.realpath(each) for each in (source, segmenting.get("mask", source))
-    ]:
-        raise vp.InputError(f"{picture} is an input; name another picture")
+    volume = vp.open(source, **opening)
+    path = picture_path(picture)
+    for input_path in (source, segmenting.get("mask")):
+        if input_path is not None and os.path.realpath(input_path) == os.path.realpath(path):
+            raise vp.InputError(f"{picture} is an input; name another picture")
     result = vp.preview(volume, at=at, **segmenting)
     result.save(path)
     click.echo(f"{result}\npicture: {path}")

@@ -12,70 +12,82 @@ from volproc.cli.running import run_options
 from volproc.errors import InputError
 
 # The flags that each model takes.
-_MODELS = {
+_MODEL_FLAGS = {
     "cellpose": ("weights", "diameter", "gpu", "eval"),
     "threshold": ("threshold", "connectivity"),
     "watershed": ("diameter", "threshold"),
 }
+_JSON_SPELLING = {"True": "true", "False": "false", "None": "null"}
 
 
-def _eval_option(text: str) -> tuple[str, Any]:
-    """A name and its value, which is read as JSON if it can be, in Python's spelling too."""
+def _parse_eval_option(text: str) -> tuple[str, Any]:
+    """Return the name and value in NAME=VALUE. The value is read as JSON, else as a list, else as text."""
     name, equals, value = text.partition("=")
     if not name or not equals:
         raise ValueError(f"{text!r} is not NAME=VALUE, such as cellprob_threshold=-1.")
-    spelled = {"True": "true", "False": "false", "None": "null"}.get(value, value)
-    for form in (spelled, f"[{spelled.strip('()')}]"):
+    as_json = _JSON_SPELLING.get(value, value)
+    as_list = f"[{as_json.strip('()')}]"  # for 1,99 and (1,99)
+    for candidate in (as_json, as_list):
         try:
-            return name, json.loads(form)
+            return name, json.loads(candidate)
         except ValueError:
             continue
     return name, value
 
 
-def _model(model: str, **given: Any) -> Any:
+def _make_model(kind: str, flags: dict[str, Any]) -> Any:
+    """Return the model that `--model` and the model's own flags describe."""
     import volproc as vp
 
-    if ignored := [name for name in given if name not in _MODELS[model]]:
-        takes = ", ".join(f"--{name}" for name in _MODELS[model])
-        raise InputError(f"--{ignored[0]} has no effect with --model {model}, which takes {takes}")
-    if model == "threshold":
-        return vp.Threshold(**given)
-    if model == "watershed":
-        if "diameter" not in given:
-            raise InputError("--model watershed needs --diameter: that of an object, in voxels along x")
-        return vp.Watershed(**given)
-    options = dict(given.pop("eval", ()))
-    if flagged := options.keys() & {"model", "diameter", "gpu"}:
-        raise InputError(f"--eval cannot set {flagged.pop()}; use --weights, --diameter or --gpu")
-    return vp.Cellpose(given.pop("weights", None), **given, **options)
+    for name in flags:
+        if name not in _MODEL_FLAGS[kind]:
+            takes = ", ".join(f"--{flag}" for flag in _MODEL_FLAGS[kind])
+            raise InputError(f"--{name} has no effect with --model {kind}, which takes {takes}")
+    if kind == "threshold":
+        return vp.Threshold(**flags)
+    if kind == "watershed":
+        if "diameter" not in flags:
+            raise InputError("--model watershed needs --diameter: the width of an object, in voxels along x")
+        return vp.Watershed(**flags)
+
+    eval_options = dict(flags.get("eval", ()))
+    for name in ("model", "diameter", "gpu"):
+        if name in eval_options:
+            raise InputError(f"--eval cannot set {name}; use --weights, --diameter or --gpu")
+    return vp.Cellpose(flags.get("weights"), flags.get("diameter"), flags.get("gpu"), **eval_options)
 
 
-def _segmenting(**given: Any) -> dict[str, Any]:
-    flags = {"model", *(name for names in _MODELS.values() for name in names)}
-    model = _model(**{name: value for name, value in given.items() if name in flags})
-    if "min_iou" in given and given.get("merge", model.merge) != "best":
+def _segment_arguments(model: str, **given: Any) -> dict[str, Any]:
+    """Return the flags that were given as keyword arguments for `vp.segment` or `vp.preview`."""
+    all_model_flags = {name for names in _MODEL_FLAGS.values() for name in names}
+    model_flags = {name: value for name, value in given.items() if name in all_model_flags}
+    arguments = {name: value for name, value in given.items() if name not in all_model_flags}
+    arguments["model"] = _make_model(model, model_flags)
+    default_merge = "any" if model == "threshold" else "best"
+    if "min_iou" in given and given.get("merge", default_merge) == "any":
         raise InputError("--min-iou has no effect when any shared voxel merges; add --merge best")
-    return {name: value for name, value in given.items() if name not in flags} | {"model": model}
+    return arguments
 
 
-# `segmenting`: keyword arguments for vp.segment or vp.preview.
+# A command with this decorator gets the argument `segmenting`, which `_segment_arguments` makes.
 segment_options = gathered(
     "segmenting",
-    _segmenting,
-    click.Option(["--model"], type=click.Choice(list(_MODELS)), required=True),
+    _segment_arguments,
+    click.Option(
+        ["--model"], type=click.Choice(list(_MODEL_FLAGS)), required=True, help="What labels a block."
+    ),
     click.Option(
         ["--weights"], metavar="NAME|PATH", help="Cellpose's pretrained model, or a file of weights."
     ),
-    click.Option(["--diameter"], type=float, help="Of an object, in voxels along x."),
-    click.Option(["--threshold"], type=float, help="Foreground is above it.  [default: automatic]"),
+    click.Option(["--diameter"], type=float, help="The diameter of an object, in voxels along x."),
+    click.Option(["--threshold"], type=float, help="Foreground is above this value.  [default: automatic]"),
     click.Option(
         ["--connectivity"], type=int, help="For threshold: 1 faces, 2 edges, 3 corners.  [default: 1]"
     ),
     click.Option(["--gpu/--no-gpu"], default=None, help="Whether Cellpose must run on a GPU."),
     click.Option(
         ["--eval"],
-        type=_eval_option,
+        type=_parse_eval_option,
         multiple=True,
         metavar="NAME=VALUE",
         help="A Cellpose option; repeatable.",

@@ -1,174 +1,174 @@
-"""The stage that joins fragments into objects: one task over all face adjacencies."""
+"""The stage that joins fragments into objects. It has one block, which sees all fragments and edges."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc import checks
-from volproc.algorithms.segmentation.agglomeration import MAX_FRAGMENTS, Links, agglomerate
+from volproc.algorithms.segmentation.agglomeration import MAX_FRAGMENTS
 from volproc.algorithms.segmentation.fragments import Table
-from volproc.errors import InputError, VolprocError
+from volproc.errors import VolprocError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
-from volproc.ops.segment.predict import Predict
-from volproc.ops.segment.segmenter import Segmenter
+from volproc.ops.segment.fragment_store import FragmentStore
+from volproc.ops.segment.merging import MergeRules, concatenate
 from volproc.storage.fs.atomic import replacing
 
-_BATCH = 2**18  # rows of the blocks' tables that are worked on at once
-
-
-@dataclass(frozen=True)
-class Merging:
-    """The options that can change without the model running again."""
-
-    merge: str = "best"
-    min_iou: float = 0.25
-    min_size: int = 0
-
-    @classmethod
-    def checked(cls, segmenter: Segmenter, merge: Any, min_iou: Any, min_size: Any) -> Merging:
-        model = segmenter.model
-        if not 0 <= checks.real("min_iou", min_iou) <= 1:
-            raise InputError(f"min_iou must be from 0 to 1, not {min_iou}")
-        merge = model.merge if merge is None else checks.one_of("merge", merge, ("best", "any"))
-        least = model.least_size(segmenter.source.meta.voxel_size)
-        return cls(merge, float(min_iou), max(checks.whole("min_size", min_size), least))
+_BATCH_ROWS = 2**18  # a batch of records ends at this many rows,
+_BATCH_RECORDS = 2**12  # or at this many records
+_FRAGMENT_COLUMNS = {"size": np.uint8, "seen": np.uint8, "first": np.int64, "cut": np.bool_}
+_BYTES_PER_FRAGMENT = 80
+_GUESSED_FRAGMENTS_PER_BLOCK = 500  # the true number is not known when the run is planned
 
 
 class Agglomerate(Stage):
-    """Stores the lookup table from fragments to objects, and each object's box and size.
+    """Runs `MergeRules.solve`, and stores these arrays for `load`:
 
-    The table is in block order, so block i's part is `lookup[offsets[i] : offsets[i + 1]]`.
+    - "lookup" has the object id of each fragment, in the order of the blocks.
+    - "offsets" tells the blocks apart: block i has the part `lookup[offsets[i] : offsets[i + 1]]`.
+    - "boxes" has the begin and end of each object, along time and the spatial axes.
+    - "sizes" has the number of voxels of each object.
     """
 
-    def __init__(self, predict: Predict, faces: Stage, merging: Merging) -> None:
+    def __init__(self, store: FragmentStore, faces: Stage, rules: MergeRules) -> None:
         super().__init__(name="agglomerate", grid=Grid.items(1))
-        self._predict, self._faces, self._merging = predict, faces, merging
+        self._store = store
+        self._faces = faces
+        self._rules = rules
 
     def recipe(self) -> dict[str, Any]:
-        return asdict(self._merging)
+        return self._rules.solve_recipe()
 
     def detail(self) -> str:
-        if self._merging.merge == "any" or self._predict.exact:
-            return "any shared voxel"
-        return f"best match, IoU > {self._merging.min_iou}"
+        return self._rules.detail()
 
     def memory(self) -> int:
-        """A guess, since the number of fragments is not known yet: 500 a block, at 80 bytes."""
-        return 500 * 80 * self._predict.grid.count
+        return _BYTES_PER_FRAGMENT * _GUESSED_FRAGMENTS_PER_BLOCK * self._store.grid.count
 
     def setup(self) -> Iterator[BlockFunction]:
-        def merge(block: Block) -> BlockRecord:
-            offsets, table = self._fragments()
-            seen = table["seen"] if self._merging.merge == "best" and not self._predict.exact else None
-            lookup, sizes = agglomerate(
-                table["size"],
-                table["first"],
-                self._links(offsets),
-                seen=seen,
-                min_size=self._merging.min_size,
-            )
-            lookup[table["size"] == 0] = 0  # so that a block with nothing to write can be told
-            cut_off = np.unique(lookup[table["cut"]])
-            del table, seen
-            boxes = self._boxes(offsets, lookup, len(sizes))
-            stored: Table = {"offsets": offsets, "lookup": lookup, "boxes": boxes, "sizes": sizes}
-            for name, array in stored.items():
-                block.defer(partial(self._save, name, array))
-            return {"cut off": np.count_nonzero(cut_off)}
-
-        yield merge
-
-    def boxes(self) -> NDArray[np.int64]:
-        """Begin and end of each object, in time and space."""
-        return self.load("boxes")
-
-    def cut_off(self) -> int:
-        """The number of objects that a block with part of them could not see whole."""
-        return (self.record(0) or {})["cut off"]
+        yield self._agglomerate
 
     def load(self, name: str) -> NDArray[Any]:
-        """A stored array, of which only what is used is read."""
+        """Return a stored array. It is mapped into memory, so only the part that is used gets read."""
         return np.load(self.folder / f"{name}.npy", mmap_mode="r")
+
+    def count_cut_off(self) -> int:
+        """Return the number of objects that reach past the halo of a block that holds part of them."""
+        record = self.record(0)
+        assert record is not None
+        return record["cut off"]
+
+    def _agglomerate(self, block: Block) -> BlockRecord:
+        offsets, fragments = self._read_fragments()
+        lookup, sizes = self._rules.solve(fragments, self._read_edges(offsets))
+        # Fragments that lie only in a halo get no id, so that relabel can skip blocks with nothing to write.
+        lookup[fragments["size"] == 0] = 0
+        cut_off_ids = np.unique(lookup[fragments["cut"]])
+        del fragments  # frees memory for the boxes
+        boxes = self._object_boxes(offsets, lookup, len(sizes))
+        arrays: Table = {"offsets": offsets, "lookup": lookup, "boxes": boxes, "sizes": sizes}
+        for name, array in arrays.items():
+            block.defer(partial(self._save, name, array))
+        return {"cut off": np.count_nonzero(cut_off_ids)}
 
     def _save(self, name: str, array: NDArray[Any]) -> None:
         with replacing(self.folder / f"{name}.npy") as file:
             np.save(file, array)
 
-    def _fragments(self) -> tuple[NDArray[np.int64], Table]:
-        """Where each block's fragments start, and the table of all, with `first` raveled in the volume."""
-        grid = self._predict.grid
-        offsets = np.zeros(grid.count + 1, np.int64)
-        parts: dict[str, list[NDArray[Any]]] = {"size": [], "seen": [], "first": [], "cut": []}
-        for blocks, table in _batches(self._predict, tuple(parts)):
-            np.add.at(offsets, blocks + 1, 1)
-            begin, end = _bounds(grid, blocks)
-            first, rest = np.zeros_like(begin), table["first"].astype(np.int64)
-            for axis in reversed(range(len(begin))):
-                rest, first[axis] = np.divmod(rest, end[axis] - begin[axis])
-            table["first"] = np.ravel_multi_index(tuple(begin + first), (grid.times, *grid.shape))
-            for name, column in parts.items():
-                column.append(table[name])
-            if (count := sum(map(len, parts["size"]))) > MAX_FRAGMENTS:
-                raise VolprocError(f"there are over {count:,} fragments, and the limit is {MAX_FRAGMENTS:,}")
-        return offsets.cumsum(), _joined(parts, (np.uint8, np.uint8, np.int64, bool))
+    def _read_fragments(self) -> tuple[NDArray[np.int64], Table]:
+        """Return the row at which each block's fragments start, and the table of all fragments."""
+        grid = self._store.grid
+        counts = np.zeros(grid.count + 1, np.int64)  # of block i's fragments, at position i + 1
 
-    def _links(self, offsets: NDArray[np.int64]) -> Links:
-        parts: dict[str, list[NDArray[Any]]] = {"a": [], "b": [], "overlap": [], "joins": []}
-        for blocks, table in _batches(self._faces, ("block", "a", "b", "overlap", "union", "touch", "match")):
-            matches = table["match"] & (table["overlap"] / table["union"] > self._merging.min_iou)
-            parts["joins"].append(table["touch"] if self._merging.merge == "any" else matches)
-            parts["a"].append((offsets[blocks] + table["a"] - 1).astype(np.int32))
-            parts["b"].append((offsets[table["block"]] + table["b"] - 1).astype(np.int32))
-            parts["overlap"].append(table["overlap"])
-        return Links(**_joined(parts, (np.int32, np.int32, np.uint8, bool)))
+        def batches() -> Iterator[Table]:
+            total = 0
+            for blocks, table in _batched_records(self._store.stage, list(_FRAGMENT_COLUMNS)):
+                np.add.at(counts, blocks + 1, 1)
+                total += len(blocks)
+                if total > MAX_FRAGMENTS:
+                    raise VolprocError(
+                        f"there are over {total:,} fragments, and the limit is {MAX_FRAGMENTS:,}"
+                    )
+                yield table | {"first": _raveled_in_volume(grid, blocks, table["first"])}
 
-    def _boxes(self, offsets: NDArray[np.int64], lookup: NDArray[np.uint32], count: int) -> NDArray[np.int64]:
-        """A second pass over the records, since the boxes of all fragments would double the memory."""
-        grid = self._predict.grid
+        fragments = concatenate(batches(), _FRAGMENT_COLUMNS)
+        return counts.cumsum(), fragments
+
+    def _read_edges(self, offsets: NDArray[np.int64]) -> Iterator[Table]:
+        """Yield the edges in batches, with `a` and `b` as rows of the table of all fragments."""
+        for blocks, table in _batched_records(self._faces):
+            other_blocks = table.pop("block")
+            table["a"] = (offsets[blocks] + table["a"] - 1).astype(np.int32)
+            table["b"] = (offsets[other_blocks] + table["b"] - 1).astype(np.int32)
+            yield table
+
+    def _object_boxes(
+        self, offsets: NDArray[np.int64], lookup: NDArray[np.uint32], count: int
+    ) -> NDArray[np.int64]:
+        """Return the box of each object.
+
+        This reads the records again, since holding the boxes of all fragments would double the memory.
+        """
+        grid = self._store.grid
         boxes = np.zeros((count + 1, 2, len(grid.counts)), np.int64)
         boxes[:, 0] = np.iinfo(np.int64).max
-        for blocks, table in _batches(self._predict, ("box",)):
-            ids, begin = lookup[offsets[blocks[0]] :][: len(blocks)], _bounds(grid, blocks)[0]
-            for axis, at in enumerate(begin):
-                low, high = table["box"][:, :, axis - 1].T if axis else (0, 1)
-                np.minimum.at(boxes[:, 0, axis], ids, at + low)
-                np.maximum.at(boxes[:, 1, axis], ids, at + high)
+        for blocks, table in _batched_records(self._store.stage, ["box"]):
+            first_row = offsets[blocks[0]]
+            ids = lookup[first_row : first_row + len(blocks)]
+            block_begins, _ = _block_bounds(grid, blocks)
+            for axis, block_begin in enumerate(block_begins):
+                # Along time, which is axis 0, each fragment is one point long.
+                begin, end = (0, 1) if axis == 0 else table["box"][:, :, axis - 1].T
+                np.minimum.at(boxes[:, 0, axis], ids, block_begin + begin)
+                np.maximum.at(boxes[:, 1, axis], ids, block_begin + end)
         return boxes[1:]
 
 
-def _batches(stage: Stage, names: tuple[str, ...]) -> Iterator[tuple[NDArray[np.int64], Table]]:
-    """The tables in a stage's records, many at a time, with the block of each row."""
+def _batched_records(
+    stage: Stage, columns: Sequence[str] | None = None
+) -> Iterator[tuple[NDArray[np.int64], Table]]:
+    """Yield the tables in a stage's records, many joined into one, with the block index of each row.
+
+    By default, every entry of a record is taken for a column.
+    """
     records = stage.records()
     while True:
-        batch, rows = [], 0
-        for index, record in itertools.islice(records, _BATCH // 64):
-            batch.append((index, record))
-            if (rows := rows + len(record[names[0]])) >= _BATCH:
+        indices, tables, lengths = [], [], []
+        rows = 0
+        for index, record in itertools.islice(records, _BATCH_RECORDS):
+            columns = columns or list(record)
+            indices.append(index)
+            tables.append(record)
+            lengths.append(len(record[columns[0]]))
+            rows += lengths[-1]
+            if rows >= _BATCH_ROWS:
                 break
-        if not batch:
+        if not tables or not columns:
             return
-        blocks = np.repeat([index for index, _ in batch], [len(record[names[0]]) for _, record in batch])
-        yield blocks, {name: np.concatenate([record[name] for _, record in batch]) for name in names}
+        joined = {name: np.concatenate([table[name] for table in tables]) for name in columns}
+        yield np.repeat(indices, lengths), joined
 
 
-def _bounds(grid: Grid, blocks: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Where blocks begin and end, with a row for time and each spatial axis."""
-    size = np.array((1, *grid.block))[:, None]
-    begin = np.array(np.unravel_index(blocks, grid.counts)) * size
-    return begin, np.minimum(begin + size, np.array((grid.times, *grid.shape))[:, None])
+def _block_bounds(grid: Grid, blocks: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return where the given blocks begin and end. Both arrays have a row for time and each spatial axis."""
+    block_shape = np.array((1, *grid.block))[:, None]
+    volume_shape = np.array((grid.times, *grid.shape))[:, None]
+    begin = np.array(np.unravel_index(blocks, grid.counts)) * block_shape
+    return begin, np.minimum(begin + block_shape, volume_shape)
 
 
-def _joined(parts: dict[str, list[NDArray[Any]]], dtypes: tuple[Any, ...]) -> Table:
-    """Whole columns, of at least `dtypes`. Their parts are freed on the way."""
-    names = zip(list(parts), dtypes, strict=True)
-    return {name: np.concatenate([np.empty(0, dtype), *parts.pop(name)]) for name, dtype in names}
+def _raveled_in_volume(grid: Grid, blocks: NDArray[np.int64], in_block: NDArray[Any]) -> NDArray[np.int64]:
+    """Turn raveled indices of voxels within their blocks into raveled indices within the whole volume."""
+    begin, end = _block_bounds(grid, blocks)
+    position = np.zeros_like(begin)
+    remainder = in_block.astype(np.int64)
+    for axis in reversed(range(len(begin))):
+        remainder, position[axis] = np.divmod(remainder, end[axis] - begin[axis])
+    return np.ravel_multi_index(tuple(begin + position), (grid.times, *grid.shape))

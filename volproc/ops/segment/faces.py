@@ -1,77 +1,59 @@
-"""The stage that compares neighbouring blocks."""
+"""The stage that finds the edges between the fragments of neighbouring blocks."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.algorithms.segmentation.fragments import Table, adjacencies, compact
+from volproc.algorithms.segmentation.fragments import compact
 from volproc.graph.block import Block
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
-from volproc.ops.segment.predict import Predict
-from volproc.ops.segment.slabs import Slabs, Step, side, steps
+from volproc.ops.segment.fragment_store import FragmentStore
+from volproc.ops.segment.merging import MergeRules
+
+_BYTES_PER_SLAB_VOXEL = 64
 
 
 class Faces(Stage):
-    """A block's record is its face adjacencies: a table of the overlaps with the blocks after it."""
+    """Runs `MergeRules.edges` on each block. A block's record is the table of its edges, if it has any."""
 
-    def __init__(self, predict: Predict) -> None:
-        super().__init__(name="faces", grid=predict.grid, halo=1)
-        self.follows = self._predict = predict
+    def __init__(self, store: FragmentStore, rules: MergeRules) -> None:
+        # The halo makes a block start as soon as it and its neighbours have their fragments.
+        super().__init__(name="faces", grid=store.grid, halo=1)
+        self.follows = store.stage
+        self._store = store
+        self._rules = rules
 
     def recipe(self) -> dict[str, Any]:
-        return {}
+        return self._rules.edges_recipe()
 
     def wanted(self) -> NDArray[np.bool_] | None:
-        return self._predict.wanted()
+        return self._store.stage.wanted()
 
     def memory(self) -> int:
-        block, segmenter = self.grid.block, self._predict.segmenter
-        rim = segmenter.model.rim(segmenter.setting)
-        return 64 * max(int(np.prod(block)) // n * r for n, r in zip(block, rim, strict=True))
+        block = self.grid.block
+        slab_sizes = [
+            math.prod(block) // length * width
+            for length, width in zip(block, self._store.overlap_width, strict=True)
+        ]
+        return _BYTES_PER_SLAB_VOXEL * max(slab_sizes)
 
     def setup(self) -> Iterator[BlockFunction]:
-        slabs, exact = self._predict.slabs(), self._predict.exact
+        yield self._find_edges
 
-        def compare(block: Block) -> BlockRecord | None:
-            tables = [_compared(slabs, block.index, step, exact) for step in self._steps(slabs, block.index)]
-            if not any(len(table["a"]) for table in tables):
-                return None
-            return {name: compact(np.concatenate([table[name] for table in tables])) for name in tables[0]}
-
-        yield compare
-
-    def _steps(self, slabs: Slabs, index: int) -> Iterator[Step]:
-        """The way to each later neighbour that may share an object with this block."""
-
-        @cache
-        def sides(step: Step) -> list[str] | None:
-            other = slabs.neighbour(index, step)
-            record = None if other is None else self._predict.record(other)
-            return None if record is None else record["sides"]
-
-        here = (0,) * len(self.grid.shape)
-        for step, between in steps(len(here)).items():
-            if step < here or side(step) not in (sides(here) or ()):
-                continue
-            # A block sees only a part of those between, and so may have cut a slab that is not needed.
-            needed = not between or None in map(sides, between)
-            if needed and side(_back(step)) in (sides(step) or ()):
-                yield step
+    def _find_edges(self, block: Block) -> BlockRecord | None:
+        tables = self._rules.edges(self._store, block)
+        if not any(len(table["a"]) for table in tables):
+            return None
+        return {name: _narrowed(np.concatenate([table[name] for table in tables])) for name in tables[0]}
 
 
-def _back(step: Step) -> Step:
-    return tuple(-by for by in step)
-
-
-def _compared(slabs: Slabs, index: int, step: Step, exact: bool) -> Table:
-    other = slabs.neighbour(index, step)
-    assert other is not None
-    ours, theirs = slabs.read(index, step), slabs.read(other, _back(step))
-    table = adjacencies(ours, theirs, None if exact else slabs.face(index, step))
-    return table | {"block": np.full(len(table["a"]), other)}
+def _narrowed(column: NDArray[Any]) -> NDArray[Any]:
+    """Return a column of counts in the smallest type that holds them, and any other column as it is."""
+    holds_counts = column.dtype.kind in "iu" and column.min() >= 0
+    return compact(column) if holds_counts else column

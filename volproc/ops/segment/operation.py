@@ -1,4 +1,4 @@
-"""Segment a volume in blocks, and join the objects that their faces cut."""
+"""`segment`: label a volume in blocks, and join the objects that the faces of blocks cut."""
 
 from __future__ import annotations
 
@@ -15,18 +15,21 @@ from volproc.graph.grid import Grid
 from volproc.graph.stage import RESOURCES, Stage
 from volproc.graph.volume import Volume
 from volproc.ops.mask import mask_notes
-from volproc.ops.segment.agglomerate import Agglomerate, Merging
+from volproc.ops.segment.agglomerate import Agglomerate
 from volproc.ops.segment.faces import Faces
+from volproc.ops.segment.merging import DEFAULT_MIN_IOU, MergeRules, check_merge_options
 from volproc.ops.segment.models.base import Model
+from volproc.ops.segment.models.function import FunctionModel
 from volproc.ops.segment.models.watershed import Watershed
-from volproc.ops.segment.predict import GatherStatistics, Predict
+from volproc.ops.segment.predict import GatherStatistics, Predict, read_statistics
 from volproc.ops.segment.relabel import Relabel
-from volproc.ops.segment.segmenter import Segmenter, Step
+from volproc.ops.segment.segmenter import PreprocessStep, Segmenter
 from volproc.ops.volume_operation import VolumeOperation, grid_for
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
+from volproc.text import counted
 
-_CUT_OFF = 0.05  # the share of objects that may outgrow the halo before the user is warned
+MAX_OVERSIZED_FRACTION = 0.05  # the user is warned if more of the objects are too large for the halo
 
 
 def segment(
@@ -37,45 +40,79 @@ def segment(
     block: checks.PerAxis | None = None,
     halo: checks.PerAxis | None = None,
     mask: Any = None,
-    preprocess: Sequence[Step] = (),
+    preprocess: Sequence[PreprocessStep] = (),
     merge: str | None = None,
-    min_iou: float = 0.25,
+    min_iou: float = DEFAULT_MIN_IOU,
     min_size: int = 0,
     needs: str | None = None,
     version: object = None,
     storage: Storage | None = None,
 ) -> Volume:
-    """Label the objects of `source` 1..N, in the raster order of their first voxels.
+    """Label the objects of a volume, block by block.
+
+    The model labels each block with its halo, and the fragments of an object that spans several blocks are
+    joined afterwards. Objects get the ids 1..N in the raster order of their first voxels.
 
     Parameters
     ----------
-    model
-        `vp.Cellpose`, `vp.Watershed`, `vp.Threshold`, or a function from a block to integer labels.
-    block, halo
-        Spatial voxels. The halo is by default one diameter; a function as the model needs it given.
-    mask
-        A volume of any resolution. The output is 0 wherever it is, and blocks outside it are not read.
-    preprocess
-        Functions, or `(function, kwargs)` pairs, applied in turn to each block with its halo.
-    merge
-        "best" joins two fragments across a face if each is the other's best match, with an intersection
-        over union above `min_iou`. "any" joins those that share a voxel; it is `Threshold`'s default.
-    min_size
+    source : Volume, path or array
+        The image to segment, in 2D or 3D. Each time point is segmented by itself.
+    out : str or path
+        Where to write the labels.
+    model : Cellpose, Watershed, Threshold or callable
+        What labels a block. A function gets the block with its halo, and returns integer labels.
+    block : int or sequence of int, optional
+        The shape of a block, in spatial voxels. By default it has about 128**3 voxels.
+    halo : int or sequence of int, optional
+        The context around each block, in spatial voxels. By default it is one diameter of an object, or 1
+        for `Threshold`. It must be given if the model is a function.
+    mask : Volume, path or array, optional
+        A mask of any resolution. The output is 0 where the mask is 0, and blocks outside it are not read.
+    preprocess : list, optional
+        Functions, or ``(function, kwargs)`` pairs, that are applied in turn to each block with its halo.
+    merge : {"best", "any"}, optional
+        "best" joins two fragments across a face if each is the other's best match. "any" joins fragments
+        that share a voxel. The default is "any" for `Threshold`, and otherwise "best".
+    min_iou : float, default 0.25
+        The intersection over union that a best match must exceed.
+    min_size : int, default 0
         Objects of fewer voxels, once merged, are dropped.
-    needs
-        The class of worker that runs the model, "cpu" or "gpu"; by default, the model's choice.
-    version
-        Stands in the recipe for the code of your functions and the values that they capture.
+    needs : {"cpu", "gpu"}, optional
+        The class of worker that runs the model. By default, the model chooses.
+    version : object, optional
+        Stands in the recipe for the code of your functions and for the values that they capture.
+    storage : Storage, optional
+        The format, chunks and codec of the output.
+
+    Returns
+    -------
+    Volume
+        The uint32 labels, with 0 as background. They are computed when you pass them to `run`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> image = np.zeros((16, 16), np.uint8)
+    >>> image[1:3, 1:3] = 200
+    >>> image[6:10, 6:10] = 200  # on the corner of four blocks
+    >>> cells = vp.segment(image, "cells.ome.zarr", model=vp.Threshold(100), block=8)
+    >>> report = vp.run(cells, workers=0, progress=False)
+    >>> np.bincount(cells.read().ravel()).tolist()  # the voxels of the background and of each object
+    [236, 4, 16]
     """
     segmenter = Segmenter(source, model, halo=halo, mask=mask, preprocess=preprocess, version=version)
-    merging = Merging.checked(segmenter, merge, min_iou, min_size)
-    needs = None if needs is None else checks.one_of("needs", needs, RESOURCES)
-    if needs == "cpu" and segmenter.model.needs == "gpu":
+    merge_options = check_merge_options(segmenter.merge_rules(), merge, min_iou, min_size)
+    if needs is not None:
+        checks.one_of("needs", needs, RESOURCES)
+    if needs == "cpu" and segmenter.model.gpu:
         raise InputError(f"needs='cpu', but {segmenter.model} was asked to use a GPU")
-    return _Segment(segmenter, out, storage, block, merging, needs).result()
+    return Segmentation(segmenter, out, storage, block, merge_options, needs).result()
 
 
-class _Segment(VolumeOperation):
+class Segmentation(VolumeOperation):
+    """The operation behind `segment`."""
+
     name = "segment"
 
     def __init__(
@@ -84,69 +121,88 @@ class _Segment(VolumeOperation):
         out: str | os.PathLike[str],
         storage: Storage | None,
         block: checks.PerAxis | None,
-        merging: Merging,
+        merge_options: dict[str, Any],
         needs: str | None,
     ) -> None:
         super().__init__(out, storage, {"source": segmenter.source, "mask": segmenter.mask})
-        self.segmenter, self.block, self.merging, self.needs = segmenter, block, merging, needs
+        self.segmenter = segmenter
+        self._block = block
+        self._merge_options = merge_options
+        self._needs = needs
 
     def grid(self) -> Grid:
-        return grid_for(self.segmenter.source, self.output, self.block, self.segmenter.halo)
+        """Return the grid of blocks that all stages share."""
+        return grid_for(self.segmenter.source, self.output, self._block, self.segmenter.halo)
+
+    def merge_rules(self) -> MergeRules:
+        """Return the model's rules with the user's options applied."""
+        return replace(self.segmenter.merge_rules(), **self._merge_options)
 
     def levels(self) -> list[Meta]:
         meta = replace(self.segmenter.source.meta.with_channels(None), dtype=np.dtype(np.uint32), labels=True)
         return [self.output.fit(meta, self.grid().block)]
 
     def stages(self) -> list[Stage]:
-        segmenter, grid = self.segmenter, self.grid()
-        statistics = GatherStatistics(segmenter, grid) if segmenter.model.wants_statistics else None
-        predict = Predict(segmenter, grid, statistics, self.needs)
-        faces = Faces(predict)
-        agglomerate = Agglomerate(predict, faces, self.merging)
-        relabel = Relabel(predict, agglomerate, self.volume())
-        return [stage for stage in (statistics, predict, faces, agglomerate, relabel) if stage]
+        grid = self.grid()
+        rules = self.merge_rules()
+        gather = GatherStatistics(self.segmenter, grid) if self.segmenter.model.statistics() else None
+        predict = Predict(self.segmenter, grid, gather, self._needs)
+        faces = Faces(predict.store, rules)
+        agglomerate = Agglomerate(predict.store, faces, rules)
+        relabel = Relabel(predict.store, agglomerate, self.volume())
+        return [stage for stage in (gather, predict, faces, agglomerate, relabel) if stage is not None]
 
     def joins_any_size(self) -> bool:
-        """Whether no block needs to see an object whole. With "any", a function is taken at its word."""
-        model = self.segmenter.model
-        return model.exact(self.segmenter.setting) or (self.merging.merge == "any" and not model.built_in)
+        """Return whether objects come out right even if no block sees them whole.
+
+        A user who merges a function's labels with "any" is trusted that the function allows it.
+        """
+        rules = self.merge_rules()
+        return rules.exact or (rules.joins_any_overlap and isinstance(self.segmenter.model, FunctionModel))
 
     def preflight(self) -> None:
         self.segmenter.model.preflight()
 
     def notes(self) -> list[str]:
-        segmenter, notes = self.segmenter, mask_notes(self.segmenter.mask, self.segmenter.source)
+        segmenter = self.segmenter
+        rules = self.merge_rules()
+        notes = mask_notes(segmenter.mask, segmenter.source)
         if segmenter.preprocess and not segmenter.halo_given:
             notes.append(
                 f"the default halo {segmenter.halo} leaves no room for preprocess; "
                 "if a step looks at neighbouring voxels, add its reach with halo="
             )
-        model, setting = segmenter.model, segmenter.setting
-        if not model.exact(setting) and isinstance(model, Watershed):
+        if isinstance(segmenter.model, Watershed) and not rules.exact:
+            one_diameter = segmenter.model.halo(segmenter.source.meta.voxel_size)
             notes.append(
-                f"the halo {segmenter.halo} is less than one diameter, {model.halo(setting.voxel_size)}, "
+                f"the halo {segmenter.halo} is less than one diameter, {one_diameter}, "
                 "so blocks may differ from the whole volume"
             )
-        if model.exact(setting) and self.merging.min_iou != Merging.min_iou:
+        if rules.exact and rules.min_iou != DEFAULT_MIN_IOU:
             notes.append(
                 f"with this halo the blocks of {segmenter.model} agree exactly: every match has IoU 1"
             )
         return notes
 
     def finish(self, stages: Sequence[Stage]) -> list[str]:
-        *_, predict, _, agglomerate, _ = stages
-        assert isinstance(predict, Predict) and isinstance(agglomerate, Agglomerate)
-        boxes = agglomerate.boxes()
-        self.output.write_table("boxes", boxes if "t" in self.segmenter.source.axes else boxes[..., 1:])
+        by_name = {stage.name: stage for stage in stages}
+        agglomerate = by_name["agglomerate"]
+        assert isinstance(agglomerate, Agglomerate)
+        boxes = agglomerate.load("boxes")
+        if "t" not in self.segmenter.source.axes:
+            boxes = boxes[..., 1:]
+        self.output.write_table("boxes", boxes)
         self.output.write_table("sizes", np.asarray(agglomerate.load("sizes"), np.int64))
         super().finish(stages)
-        findings = [f"{len(boxes):,} object{'s' * (len(boxes) != 1)}"]
-        if (threshold := predict.statistics().threshold) is not None:
+
+        findings = [counted(len(boxes), "object")]
+        threshold = read_statistics(by_name["predict"].folder).threshold
+        if threshold is not None:
             findings.append(f"automatic threshold {threshold:g}")
-        cut_off = agglomerate.cut_off() / max(len(boxes), 1)
-        if cut_off > _CUT_OFF and not self.joins_any_size():
+        oversized = agglomerate.count_cut_off() / max(len(boxes), 1)
+        if oversized > MAX_OVERSIZED_FRACTION and not self.joins_any_size():
             findings.append(
-                f"warning: {cut_off:.0%} of the objects reach past the halo {self.segmenter.halo} of a block "
-                "that holds part of them, and may be wrong there; a halo of one diameter avoids that"
+                f"warning: {oversized:.0%} of the objects reach past the halo {self.segmenter.halo} of a "
+                "block that holds part of them, and may be wrong there; a halo of one diameter avoids that"
             )
         return findings

@@ -1,4 +1,4 @@
-"""The stages that read the source: its statistics, if the model wants any, and the model itself."""
+"""The two stages that read the source: one counts its intensities, and one runs the model on it."""
 
 from __future__ import annotations
 
@@ -13,30 +13,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volproc.algorithms.histogram import Histogram
-from volproc.algorithms.segmentation.fragments import fragments
-from volproc.errors import VolprocError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
 from volproc.ops.mask import surveyed
-from volproc.ops.segment.models.base import Patch, Statistics
-from volproc.ops.segment.packing import BlockFiles
+from volproc.ops.segment.fragment_store import FragmentStore
+from volproc.ops.segment.models.patch import Patch
+from volproc.ops.segment.models.statistics import Statistics, add_histograms
 from volproc.ops.segment.segmenter import Segmenter
-from volproc.ops.segment.slabs import Slabs
 from volproc.storage.fs.atomic import read_json, write_json
 from volproc.storage.manifest import require_format
 
-FORMAT = 1  # of the intermediates and block records of all the stages of a segmentation
+FORMAT = 1  # the version of the intermediates and block records of all stages of a segmentation
+
+_PREPROCESSED_BYTES = 8  # for each voxel and channel
+_LABEL_BYTES = 12  # for each voxel
 
 
-class _Reading(Stage):
-    """A stage that shows the model's view of each block inside the mask."""
+class PatchStage(Stage):
+    """Base of the stages that see each block as the model does. They skip blocks outside the mask."""
 
     def __init__(self, name: str, segmenter: Segmenter, grid: Grid, halo: Any, needs: str = "cpu") -> None:
         super().__init__(name=name, inputs=[segmenter.source], grid=grid, halo=halo, needs=needs)
-        self.segmenter, self.mask = segmenter, segmenter.open_mask()
-        self.reads_ahead = self.mask is None
+        self.segmenter = segmenter
+        self.mask = segmenter.open_mask()
+        self.reads_ahead = self.mask is None  # a block may turn out to be outside the mask
 
     def prepare(self) -> None:
         if self.mask:
@@ -45,58 +47,58 @@ class _Reading(Stage):
     def wanted(self) -> NDArray[np.bool_] | None:
         return surveyed(self.folder)
 
-    def patch(self, block: Block) -> Patch | None:
+    def read_patch(self, block: Block) -> Patch | None:
+        """Return the preprocessed block with its halo, or None if the block is outside the mask."""
         read = partial(block.read, self.inputs[0])
-        return self.segmenter.patch(read, self.mask, block.time, block.read_roi, block.write_roi)
+        return self.segmenter.make_patch(read, self.mask, block.time, block.read_roi, block.write_roi)
 
 
-class GatherStatistics(_Reading):
-    """Each block's record is its histogram, for each channel."""
+class GatherStatistics(PatchStage):
+    """Counts intensities. A block's record holds its histogram for each channel."""
 
     def __init__(self, segmenter: Segmenter, grid: Grid) -> None:
-        super().__init__("statistics", segmenter, grid, segmenter.halo if segmenter.preprocess else 0)
+        halo = segmenter.halo if segmenter.preprocess else 0  # only preprocessing looks beyond the block
+        super().__init__("statistics", segmenter, grid, halo)
 
     def recipe(self) -> dict[str, Any]:
         return self.segmenter.patch_recipe()
 
     def setup(self) -> Iterator[BlockFunction]:
         def count(block: Block) -> BlockRecord | None:
-            if (patch := self.patch(block)) is None:
+            patch = self.read_patch(block)
+            if patch is None:
                 return None
-            return {f"channel {i}": each.packed() for i, each in enumerate(patch.histograms())}
+            return {f"channel {i}": histogram.packed() for i, histogram in enumerate(patch.histograms())}
 
         yield count
 
     def histograms(self) -> list[Histogram]:
-        """Of the whole volume."""
+        """Return the histogram of each channel of the whole volume."""
         total: list[Histogram] = []
         for _, record in self.records():
-            part = [Histogram.unpacked(packed) for packed in record.values()]
-            if total and len(part) != len(total):
-                raise VolprocError(
-                    f"preprocess gave {len(total)} channels in one block, {len(part)} in another"
-                )
-            total = [ours + theirs for ours, theirs in zip(total, part, strict=True)] if total else part
+            total = add_histograms(total, [Histogram.unpacked(packed) for packed in record.values()])
         return total or [Histogram.of(np.empty(0))]  # the mask may cover nothing
 
 
-class Predict(_Reading):
-    """Runs the model, and stores each block's fragments and slabs.
-
-    A block's record is the table of its fragments. A block with no record has none, and stores nothing.
-    """
+class Predict(PatchStage):
+    """Runs the model on each block, and puts the fragments into `store`."""
 
     def __init__(
-        self, segmenter: Segmenter, grid: Grid, gathering: GatherStatistics | None, needs: str | None
+        self, segmenter: Segmenter, grid: Grid, gather: GatherStatistics | None, needs: str | None
     ) -> None:
-        model = segmenter.model
-        super().__init__("predict", segmenter, grid, segmenter.halo, needs or model.needs)
-        self.prefers_gpu = model.prefers_gpu and needs is None
-        self._gathering = gathering
-        # Even a halo of 1 would have a block decode the 26 chunks around its own.
-        self.repeats_faces = model.joins_by_faces and not segmenter.preprocess
-        self.reads_ahead &= not self.repeats_faces
-        self.exact = model.exact(segmenter.setting)
+        gpu = segmenter.model.gpu if needs is None else needs == "gpu"
+        super().__init__("predict", segmenter, grid, segmenter.halo, "gpu" if gpu else "cpu")
+        self.prefers_gpu = gpu is None
+        self._gather = gather
+
+        rules = segmenter.merge_rules()
+        diagonal_width = rules.overlap_width if rules.exact else self.halo
+        self.store = FragmentStore(self, rules.overlap_width, diagonal_width)
+        # Even a halo of 1 would make a block decode the 26 chunks around its own. So where the rules allow
+        # it, copies of the block's outer voxels serve as its halo.
+        self._repeats_border = rules.joins_by_faces and not segmenter.preprocess
+        if self._repeats_border:
+            self.reads_ahead = False
 
     def recipe(self) -> dict[str, Any]:
         return self.segmenter.model.recipe() | self.segmenter.patch_recipe()
@@ -105,69 +107,42 @@ class Predict(_Reading):
         return repr(self.segmenter.model)
 
     def memory(self) -> int:
-        grid, meta = self.grid, self.segmenter.source.meta
-        shape = tuple(min(b + 2 * h, n) for b, h, n in zip(grid.block, self.halo, grid.shape, strict=True))
-        per_voxel = meta.n_channels * (meta.dtype.itemsize + 8 * bool(self.segmenter.preprocess)) + 12
+        meta = self.segmenter.source.meta
+        shape = self.grid.shape_with_halo(self.halo)
+        per_channel = meta.dtype.itemsize + (_PREPROCESSED_BYTES if self.segmenter.preprocess else 0)
+        per_voxel = meta.n_channels * per_channel + _LABEL_BYTES
         return per_voxel * math.prod(shape) + self.segmenter.model.memory(shape, meta.n_channels)
 
     def prepare(self) -> None:
+        """Also store the statistics, so that each worker does not have to add up all histograms."""
         super().prepare()
-        model = self.segmenter.model
-        statistics = model.statistics(self._gathering.histograms()) if self._gathering else Statistics()
+        summarize = self.segmenter.model.statistics()
+        statistics = summarize(self._gather.histograms()) if summarize and self._gather else Statistics()
         write_json(self.folder / "statistics.json", {"format": FORMAT, **asdict(statistics)})
 
-    def statistics(self) -> Statistics:
-        return stored_statistics(self.folder)
-
-    def fragments(self) -> BlockFiles:
-        """Each block's core with the block's own ids: raveled, as `values` and their `repeats`."""
-        return BlockFiles(self.folder / "fragments")
-
-    def slabs(self) -> Slabs:
-        rim = self.segmenter.model.rim(self.segmenter.setting)
-        return Slabs(BlockFiles(self.folder / "slabs"), self.grid, rim, rim if self.exact else self.halo)
-
-    def patch(self, block: Block) -> Patch | None:
-        if not self.repeats_faces:
-            return super().patch(block)
-        roi = block.write_roi
-        patch = self.segmenter.patch(
-            partial(block.read, self.inputs[0], roi), self.mask, block.time, roi, roi
-        )
-        return None if patch is None else patch.extended(block.crop)
+    def read_patch(self, block: Block) -> Patch | None:
+        if not self._repeats_border:
+            return super().read_patch(block)
+        core = block.write_roi
+        read = partial(block.read, self.inputs[0], core)
+        patch = self.segmenter.make_patch(read, self.mask, block.time, core, core)
+        return None if patch is None else patch.with_repeated_border(block.crop)
 
     def setup(self) -> Iterator[BlockFunction]:
-        store, slabs = self.fragments(), self.slabs()
-        with self.segmenter.loaded(self.statistics()) as model:
+        with self.segmenter.load_model(read_statistics(self.folder)) as label:
 
             def predict(block: Block) -> BlockRecord | None:
-                if (patch := self.patch(block)) is None:
+                patch = self.read_patch(block)
+                if patch is None:
                     return None
-                found = fragments(model(patch), block.core, patch.around(slabs.rim), patch.inside)
-                if found is None:
-                    return None
-                if found.table["size"].any():
-                    values, repeats = found.core.stretches()
-                    block.defer(partial(store.write, block.index, {"values": values, "repeats": repeats}))
-                # Copies of a block's outer voxels say nothing of its diagonal neighbours.
-                inside = None if self.repeats_faces else patch.inside
-                sides = slabs.cut(block.index, patch.crop, found.labels, inside)
-                if sides:
-                    block.defer(partial(slabs.files.write, block.index, sides))
-                return {"sides": list(sides), "cut": self._cut_off(block, found.extents), **found.table}
+                # Copies of a block's outer voxels say nothing about its diagonal neighbours.
+                return self.store.write(block, label(patch), patch.inside, diagonals=not self._repeats_border)
 
             yield predict
 
-    def _cut_off(self, block: Block, extents: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Which fragments meet the end of the halo, where the volume goes on."""
-        begin, end = np.array(block.read_roi.begin), np.array(block.read_roi.end)
-        low = (extents[:, 0] == 0) & (begin > 0)
-        high = (extents[:, 1] == end - begin) & (end < self.grid.shape)
-        return (low | high).any(axis=1)
 
-
-def stored_statistics(folder: Path) -> Statistics:
-    """What the predict stage with this folder knew of the whole volume."""
+def read_statistics(folder: Path) -> Statistics:
+    """Return the statistics that `Predict` stored in its folder."""
     stored = read_json(folder / "statistics.json") or {}
     require_format(stored.pop("format", None), FORMAT, f"the work folder {folder}")
     return Statistics(**stored)

@@ -1,96 +1,74 @@
-"""The voxels around a block's faces, which it and its neighbour have both labelled."""
+"""Where neighbouring blocks overlap.
+
+Thanks to their halos, two neighbours have both labelled the voxels around the face between them. Those voxels
+are a *slab*. This module computes with plain slices, since a `Roi` would take most of a stage's time.
+"""
 
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from volproc.algorithms.boxes import Box
 from volproc.graph.grid import Grid
-from volproc.ops.segment.packing import BlockFiles
 
-Step = tuple[int, ...]  # from a block to a neighbour: -1, 0 or 1 along each spatial axis
-Spans = list[tuple[int, int]]  # plain numbers, since arithmetic on a Roi would take most of the stage's time
-
-
-@dataclass(frozen=True)
-class Slabs:
-    """For each block, an array for each side on which it saw an object.
-
-    A slab reaches `rim` voxels from the face in all directions, so diagonal neighbours are linked through
-    the blocks between them. Where the mask may leave such a block out, they get a slab of their own, which
-    reaches `detour` voxels from their edge or corner.
-    """
-
-    files: BlockFiles
-    grid: Grid
-    rim: tuple[int, ...]
-    detour: tuple[int, ...]
-
-    def neighbour(self, index: int, step: Step) -> int | None:
-        """The block `step` away at the same time point, if there is one."""
-        time, *cell = self.grid.cell(index)
-        cell = [at + by for at, by in zip(cell, step, strict=True)]
-        within = all(0 <= at < n for at, n in zip(cell, self.grid.counts[1:], strict=True))
-        return self.grid.index((time, *cell)) if within else None
-
-    def cut(
-        self, index: int, crop: tuple[slice, ...], labels: NDArray[Any], inside: NDArray[np.bool_] | None
-    ) -> dict[str, NDArray[Any]]:
-        """The slabs that are not empty, from a block's labels and mask, which cover `crop`."""
-        whole, nil, sides = [(part.start, part.stop) for part in crop], (0,) * len(crop), {}
-
-        @cache
-        def left_out(step: Step) -> bool:
-            if inside is None or (other := self.neighbour(index, step)) is None:
-                return False
-            return not inside[_within(self._shared(other, nil, nil), whole)].any()
-
-        for step, between in steps(labels.ndim).items():
-            if (not between or any(map(left_out, between))) and self.neighbour(index, step) is not None:
-                slab = labels[_within(self._shared(index, step), whole)]
-                if slab.any():
-                    sides[side(step)] = slab.copy()
-        return sides
-
-    def read(self, index: int, step: Step) -> NDArray[Any]:
-        """A block's labels on what it shares with the neighbour `step` away."""
-        return self.files.read(index, side(step))[0]
-
-    def face(self, index: int, step: Step) -> tuple[slice, ...]:
-        """The part of what `read` returns that lies within one voxel of both blocks."""
-        return _within(self._shared(index, step, (1,) * len(step)), self._shared(index, step))
-
-    def _shared(self, index: int, step: Step, reach: tuple[int, ...] | None = None) -> Spans:
-        """What lies within `reach` of both a block and the one `step` away; by default, their slab."""
-        grid, reach = self.grid, reach or (self.detour if steps(len(step))[step] else self.rim)
-        axes = zip(grid.cell(index)[1:], step, grid.block, reach, grid.shape, strict=True)
-        return [
-            (max((at + max(by, 0)) * size - wide, 0), min((at + min(by, 0) + 1) * size + wide, n))
-            for at, by, size, wide, n in axes
-        ]
+Direction = tuple[int, ...]  # from a block to a neighbour: -1, 0 or 1 along each spatial axis
 
 
 @cache
-def steps(ndim: int) -> dict[Step, set[Step]]:
-    """The step to each neighbour, with those to the blocks between the two if it is diagonal."""
+def directions(ndim: int) -> dict[Direction, set[Direction]]:
+    """Return the direction to each neighbour of a block, with the directions to the blocks between the two.
+
+    Only diagonal neighbours have blocks between them: (1, 1) has (0, 1) and (1, 0).
+    """
     here = (0,) * ndim
-    return {
-        step: set(itertools.product(*((0, by) for by in step))) - {here, step}
-        for step in itertools.product((-1, 0, 1), repeat=ndim)
-        if step != here
-    }
+    between = {}
+    for direction in itertools.product((-1, 0, 1), repeat=ndim):
+        if direction != here:
+            partial_moves = itertools.product(*((0, move) for move in direction))
+            between[direction] = set(partial_moves) - {here, direction}
+    return between
 
 
-def side(step: Step) -> str:
-    """The name of the slab that is shared with the neighbour `step` away, such as "+2" or "-0+1"."""
-    return "".join(f"{'+' if by > 0 else '-'}{axis}" for axis, by in enumerate(step) if by)
+def opposite(direction: Direction) -> Direction:
+    """Return the direction from the neighbour back to the block."""
+    return tuple(-move for move in direction)
 
 
-def _within(part: Spans, whole: Spans) -> tuple[slice, ...]:
-    spans = zip(part, whole, strict=True)
-    return tuple(slice(max(begin - at, 0), end - at) for (begin, end), (at, _) in spans)
+def side_name(direction: Direction) -> str:
+    """Return the name under which a block stores the slab in this direction, such as "+2" or "-0+1"."""
+    signs = {-1: "-", 1: "+"}
+    return "".join(f"{signs[move]}{axis}" for axis, move in enumerate(direction) if move)
+
+
+def neighbour(grid: Grid, index: int, direction: Direction) -> int | None:
+    """Return the index of a block's neighbour at the same time point, or None at the volume's border."""
+    time, *cell = grid.cell(index)
+    moved = [position + move for position, move in zip(cell, direction, strict=True)]
+    if all(0 <= position < count for position, count in zip(moved, grid.counts[1:], strict=True)):
+        return grid.index((time, *moved))
+    return None
+
+
+def shared_box(grid: Grid, index: int, direction: Direction, width: tuple[int, ...]) -> Box:
+    """Return the voxels of the volume that lie within `width` of both a block and its neighbour.
+
+    With a direction of all zeros, that is the block itself, grown by `width`.
+    """
+    box = []
+    for axis, position in enumerate(grid.cell(index)[1:]):
+        other = position + direction[axis]
+        later_start = max(position, other) * grid.block[axis]
+        earlier_stop = (min(position, other) + 1) * grid.block[axis]
+        box.append(
+            slice(max(later_start - width[axis], 0), min(earlier_stop + width[axis], grid.shape[axis]))
+        )
+    return tuple(box)
+
+
+def part_within(box: Box, outer: Box) -> Box:
+    """Return the slices that pick the part of `box` out of an array that covers `outer`."""
+    return tuple(
+        slice(max(part.start - origin.start, 0), part.stop - origin.start)
+        for part, origin in zip(box, outer, strict=True)
+    )

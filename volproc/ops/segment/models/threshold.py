@@ -1,4 +1,4 @@
-"""Connected components above a threshold."""
+"""The model that labels the connected components above a threshold."""
 
 from __future__ import annotations
 
@@ -12,23 +12,40 @@ from numpy.typing import NDArray
 from volproc import checks
 from volproc.algorithms.labels import components
 from volproc.errors import InputError
-from volproc.ops.segment.models.base import Model, Patch, Predict, Setting, require_one_channel
+from volproc.ops.segment.merging import MergeRules
+from volproc.ops.segment.models.base import LabelFunction, Model, ModelContext, require_one_channel
+from volproc.ops.segment.models.patch import Patch
+from volproc.ops.segment.models.statistics import StatisticsFunction, automatic_threshold, chosen_threshold
+
+_BYTES_PER_VOXEL = 6
 
 
 class Threshold(Model):
-    """Each connected set of voxels above a threshold is an object, however far it extends.
+    """A model in which each connected set of voxels above a threshold is an object.
+
+    Blocks give exactly the labels of the whole volume, however far an object extends. Pass the model to
+    `segment`, or call it on an array as ``model(image, voxel_size=None)``.
 
     Parameters
     ----------
-    threshold
-        Foreground is strictly above it. By default, Otsu's threshold of the whole volume.
-    connectivity
-        Along how many axes a neighbour may lie off: 1 for faces, 2 adds edges, 3 adds corners.
+    threshold : float, optional
+        Foreground is strictly above this value. By default, Otsu's threshold of the whole volume.
+    connectivity : int, default 1
+        Which voxels are neighbours: 1 for those that share a face, 2 to add edges, and 3 to add corners.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> image = np.array([[9, 0, 0], [0, 9, 9]])
+    >>> vp.Threshold(5)(image).tolist()
+    [[1, 0, 0], [0, 2, 2]]
+    >>> vp.Threshold(5, connectivity=2)(image).tolist()
+    [[1, 0, 0], [0, 1, 1]]
     """
 
-    merge = "any"
-
     def __init__(self, threshold: float | None = None, connectivity: int = 1) -> None:
+        # These attributes are part of the recipe of any function that captures the model: keep their names.
         self.threshold = None if threshold is None else checks.real("threshold", threshold)
         self.connectivity = checks.whole("connectivity", connectivity, 1)
         self.wants_threshold = threshold is None
@@ -42,37 +59,42 @@ class Threshold(Model):
     def halo(self, voxel_size: tuple[float, ...]) -> tuple[int, ...]:
         return (1,) * len(voxel_size)
 
-    def rim(self, setting: Setting) -> tuple[int, ...]:
-        """A wider halo is there for preprocessing, whose outer voxels could bridge two objects."""
-        return self.halo(setting.voxel_size)
-
-    def exact(self, setting: Setting) -> bool:
-        return True
-
     def recipe(self) -> dict[str, Any]:
         return {"model": "threshold", "threshold": self.threshold, "connectivity": self.connectivity}
+
+    def load(self, context: ModelContext) -> Iterator[LabelFunction]:
+        threshold = chosen_threshold(self.threshold, context.statistics)
+        overlap_width = self.merge_rules(context.voxel_size, context.halo).overlap_width
+
+        def label(patch: Patch) -> NDArray[Any]:
+            box = patch.core_box(overlap_width)
+            foreground = _above(patch.data[box], threshold)
+            if patch.inside is not None:
+                foreground &= patch.inside[box]
+            return patch.embed(components(foreground, self.connectivity), box)
+
+        yield label
 
     def check(self, shape: tuple[int, ...], channels: int | None, owner: object) -> None:
         require_one_channel(self, channels, owner)
         if self.connectivity > len(shape):
             raise InputError(f"connectivity={self.connectivity} needs a z axis, but {owner} has none; use 2")
 
+    def statistics(self) -> StatisticsFunction | None:
+        return automatic_threshold if self.wants_threshold else None
+
+    def merge_rules(self, voxel_size: tuple[float, ...], halo: tuple[int, ...]) -> MergeRules:
+        # Only one voxel of the halo is labelled. A wider halo is there for preprocessing, and its outer
+        # voxels, which preprocessing gets wrong, could bridge two objects.
+        overlap_width = (1,) * len(halo)
+        return MergeRules(overlap_width, merge="any", exact=True, joins_by_faces=self.joins_by_faces)
+
     def memory(self, shape: tuple[int, ...], channels: int) -> int:
-        return 6 * math.prod(shape)
-
-    def load(self, setting: Setting) -> Iterator[Predict]:
-        threshold = setting.threshold(self.threshold)
-
-        def predict(patch: Patch) -> NDArray[Any]:
-            zone = patch.around(self.rim(setting))
-            foreground = _above(patch.data[zone], threshold)
-            if patch.inside is not None:
-                foreground &= patch.inside[zone]
-            return patch.embed(components(foreground, self.connectivity), zone)
-
-        yield predict
+        return _BYTES_PER_VOXEL * math.prod(shape)
 
 
 def _above(data: NDArray[Any], threshold: float) -> NDArray[np.bool_]:
-    """Integers are compared as integers, which is quicker, and exact past 2**53."""
-    return data > (math.floor(threshold) if data.dtype.kind in "iu" else threshold)
+    """Return which voxels are above the threshold."""
+    if data.dtype.kind in "iu":
+        return data > math.floor(threshold)  # comparing integers is quicker, and exact beyond 2**53
+    return data > threshold

@@ -1,4 +1,4 @@
-"""Bright, roundish objects that may touch."""
+"""The model for bright, roundish objects that may touch."""
 
 from __future__ import annotations
 
@@ -12,33 +12,60 @@ from numpy.typing import NDArray
 from volproc import checks
 from volproc.algorithms.segmentation.watershed import Scale, watershed
 from volproc.errors import InputError
-from volproc.ops.segment.models.base import Model, Patch, Predict, Setting, diameter_halo, require_one_channel
+from volproc.ops.segment.merging import MergeRules, default_overlap_width
+from volproc.ops.segment.models.base import (
+    LabelFunction,
+    Model,
+    ModelContext,
+    diameter_halo,
+    require_one_channel,
+)
+from volproc.ops.segment.models.patch import Patch, box_within
+from volproc.ops.segment.models.statistics import StatisticsFunction, automatic_threshold, chosen_threshold
 
-_DIAMETERS = (2, 2000)
-_SPECK = 0.05  # the share of a ball of the diameter, below which an object is taken for noise
-_BRIGHTEST = 1e30  # keeps sums of infinite values finite in 32 bits
+_MIN_DIAMETER = 2
+_MAX_DIAMETER = 2000
+_NOISE_FRACTION = 0.05  # an object smaller than this fraction of a ball of the diameter counts as noise
+_MAX_BRIGHTNESS = 1e30  # infinite voxels are clipped to this, so that their sums stay finite in 32 bits
+_BYTES_PER_VOXEL = 32
 
 
 class Watershed(Model):
-    """Nuclei or cells above a threshold, divided where the foreground narrows or darkens.
+    """A model for nuclei or cells above a threshold. It divides them where the foreground narrows or darkens.
 
-    With a halo of one diameter, the default, blocks give exactly the labels of the whole volume.
+    With the default halo of one diameter, blocks give exactly the labels of the whole volume. Pass the model
+    to `segment`, or call it on an array as ``model(image, voxel_size=None)``.
 
     Parameters
     ----------
-    diameter
-        Of a typical object, in voxels along x. Objects under a twentieth of its volume are dropped.
-    threshold
-        Foreground is where most voxels are above it. By default, Otsu's threshold of the whole volume.
+    diameter : float
+        The diameter of a typical object, in voxels along x. Objects under a twentieth of the volume of such
+        a ball are dropped.
+    threshold : float, optional
+        Foreground is where most nearby voxels are above this value. By default, Otsu's threshold of the
+        whole volume.
+
+    Examples
+    --------
+    Two discs that overlap are divided at their neck:
+
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> y, x = np.indices((32, 48))
+    >>> image = (np.hypot(y - 16, x - 15.5) < 10) | (np.hypot(y - 16, x - 32.5) < 10)
+    >>> labels = vp.Watershed(diameter=20)(image)
+    >>> labels[16, [15, 32]].tolist()
+    [1, 2]
     """
 
     def __init__(self, diameter: float | None = None, threshold: float | None = None) -> None:
         if diameter is None:
-            raise InputError("Watershed needs diameter=: that of a typical object, in voxels along x")
+            raise InputError("Watershed needs diameter=: the width of a typical object, in voxels along x")
+        # These attributes are part of the recipe of any function that captures the model: keep their names.
         self.diameter = checks.real("diameter", diameter)
-        if not _DIAMETERS[0] <= self.diameter <= _DIAMETERS[1]:
+        if not _MIN_DIAMETER <= self.diameter <= _MAX_DIAMETER:
             raise InputError(
-                f"diameter is in voxels along x, from {_DIAMETERS[0]} to {_DIAMETERS[1]}, not {diameter}"
+                f"diameter is in voxels along x, from {_MIN_DIAMETER} to {_MAX_DIAMETER}, not {diameter}"
             )
         self.threshold = None if threshold is None else checks.real("threshold", threshold)
         self.wants_threshold = threshold is None
@@ -49,47 +76,55 @@ class Watershed(Model):
     def halo(self, voxel_size: tuple[float, ...]) -> tuple[int, ...]:
         return diameter_halo(self.diameter, voxel_size)
 
-    def exact(self, setting: Setting) -> bool:
-        return bool(np.greater_equal(setting.halo, self.halo(setting.voxel_size)).all())
-
-    def rim(self, setting: Setting) -> tuple[int, ...]:
-        return (1,) * len(setting.halo) if self.exact(setting) else super().rim(setting)
-
-    def least_size(self, voxel_size: tuple[float, ...]) -> int:
-        ball = (
-            math.pi / (2 * len(voxel_size)) * math.prod(max(d, 1) for d in self._scale(voxel_size).diameters)
-        )
-        return math.ceil(_SPECK * ball)
-
     def recipe(self) -> dict[str, Any]:
         return {"model": "watershed", "diameter": self.diameter, "threshold": self.threshold}
+
+    def load(self, context: ModelContext) -> Iterator[LabelFunction]:
+        threshold = chosen_threshold(self.threshold, context.statistics)
+        scale = Scale(self._diameters(context.voxel_size))
+        one_diameter = self.halo(context.voxel_size)
+        exact = self.merge_rules(context.voxel_size, context.halo).exact
+
+        def label(patch: Patch) -> NDArray[Any]:
+            visible = patch.core_box(one_diameter)
+            # With too small a halo no label is certain. Then all visible voxels get the best guess, so
+            # that the guesses of neighbouring blocks can be matched.
+            to_label = patch.core_box() if exact else visible
+            brightness = _excess(patch.data[visible], threshold)
+            inside = None if patch.inside is None else patch.inside[visible]
+            labels = watershed(brightness, scale, box_within(to_label, visible), inside)
+            return patch.embed(labels, visible)
+
+        yield label
 
     def check(self, shape: tuple[int, ...], channels: int | None, owner: object) -> None:
         require_one_channel(self, channels, owner)
 
+    def statistics(self) -> StatisticsFunction | None:
+        return automatic_threshold if self.wants_threshold else None
+
+    def merge_rules(self, voxel_size: tuple[float, ...], halo: tuple[int, ...]) -> MergeRules:
+        exact = bool(np.greater_equal(halo, self.halo(voxel_size)).all())
+        overlap_width = (1,) * len(halo) if exact else default_overlap_width(halo)
+        return MergeRules(overlap_width, exact=exact, min_size=self._min_size(voxel_size))
+
     def memory(self, shape: tuple[int, ...], channels: int) -> int:
-        return 32 * math.prod(shape)
+        return _BYTES_PER_VOXEL * math.prod(shape)
 
-    def load(self, setting: Setting) -> Iterator[Predict]:
-        threshold, scale = setting.threshold(self.threshold), self._scale(setting.voxel_size)
-        reach = self.halo(setting.voxel_size)
-        # With too small a halo nothing is sure, and the best guess for the whole patch is matched.
-        margin = (0,) * len(reach) if self.exact(setting) else reach
+    def _diameters(self, voxel_size: tuple[float, ...]) -> tuple[float, ...]:
+        """Return the diameter in voxels along each spatial axis."""
+        return tuple(self.diameter * voxel_size[-1] / size for size in voxel_size)
 
-        def predict(patch: Patch) -> NDArray[Any]:
-            zone = patch.around(reach)
-            spans = zip(patch.around(margin), zone, strict=True)
-            core = tuple(slice(own.start - at.start, own.stop - at.start) for own, at in spans)
-            inside = None if patch.inside is None else patch.inside[zone]
-            return patch.embed(watershed(_excess(patch.data[zone], threshold), scale, core, inside), zone)
-
-        yield predict
-
-    def _scale(self, voxel_size: tuple[float, ...]) -> Scale:
-        return Scale(tuple(self.diameter * voxel_size[-1] / size for size in voxel_size))
+    def _min_size(self, voxel_size: tuple[float, ...]) -> int:
+        """Return the number of voxels below which an object counts as noise."""
+        box_volume = math.prod(max(diameter, 1) for diameter in self._diameters(voxel_size))
+        ball_volume = math.pi / (2 * len(voxel_size)) * box_volume  # pi/4 for a disc, pi/6 for a ball
+        return math.ceil(_NOISE_FRACTION * ball_volume)
 
 
 def _excess(data: NDArray[Any], threshold: float) -> NDArray[np.float32]:
-    """How far each voxel is above the threshold; 0 if it is not, or is NaN."""
+    """Return how far each voxel is above the threshold. Voxels below it, and NaN, give 0."""
     excess = np.subtract(data, threshold, dtype=np.result_type(data, np.float32))
-    return np.minimum(np.fmax(excess, 0, out=excess), _BRIGHTEST, out=excess).astype(np.float32, copy=False)
+    np.fmax(excess, 0, out=excess)
+    np.minimum(excess, _MAX_BRIGHTNESS, out=excess)
+    return excess.astype(np.float32, copy=False)

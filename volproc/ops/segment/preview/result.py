@@ -1,4 +1,4 @@
-"""What `preview` returns."""
+"""The result of `preview`, and its picture."""
 
 from __future__ import annotations
 
@@ -12,83 +12,136 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from volproc.algorithms.boxes import Box
 from volproc.algorithms.labels import bounding_boxes
 from volproc.algorithms.segmentation.sections import sections
 from volproc.errors import InputError
+from volproc.memory import format_bytes
 from volproc.storage.fs.atomic import write_bytes
+from volproc.text import counted, duration
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Preview:
-    """One segmented block, and what it suggests for the whole run. Print it for a summary."""
+    """One segmented block, and what it suggests for the whole run. Print it for a summary.
 
-    image: NDArray[Any]  # the block after preprocessing, without its halo
-    labels: NDArray[np.uint32]  # its objects, 1..N
-    crop: tuple[slice, ...]  # where it lies in the volume
+    Attributes
+    ----------
+    image : numpy.ndarray
+        The block after preprocessing, without its halo.
+    labels : numpy.ndarray of uint32
+        The objects in the block, as 1..N.
+    crop : tuple of slice
+        Where the block lies in the volume.
+    time : int or None
+        The block's time point, if the volume has a time axis.
+    at : tuple of int or None
+        The voxel that was asked for, if any.
+    voxel_size : tuple of float
+        The voxel size of the volume.
+    halo : tuple of int
+        The halo with which the block was segmented.
+    blocks : int
+        The number of blocks that the run would compute.
+    seconds : float
+        The time to read and segment this block, without loading the model.
+    total_seconds : float
+        An estimate of the time for all blocks, on one worker like this process.
+    memory : int
+        An estimate of the bytes that one worker needs.
+    gpu_memory : int or None
+        The bytes that torch reserved on the GPU, if it used one.
+    notes : sequence of str
+        Remarks on how the preview differs from a run.
+    warnings : sequence of str
+        The warnings that were also logged.
+    """
+
+    image: NDArray[Any]
+    labels: NDArray[np.uint32]
+    crop: Box
     time: int | None
     at: tuple[int, ...] | None
     voxel_size: tuple[float, ...]
     halo: tuple[int, ...]
-    blocks: int  # that the run would compute
-    seconds: float  # to read and segment this one
-    total_seconds: float  # for all, on one worker like this process
-    memory: int  # bytes for each worker
+    blocks: int
+    seconds: float
+    total_seconds: float
+    memory: int
     gpu_memory: int | None
     notes: Sequence[str]
     warnings: Sequence[str]
 
-    def boxes(self) -> list[tuple[slice, ...]]:
-        """The box of each object within the block, in id order and in voxels of the volume."""
-        boxes = self._boxes() + [part.start for part in self.crop]
-        return [tuple(map(slice, *box)) for box in boxes.tolist()]
+    def boxes(self) -> list[Box]:
+        """Return the bounding box of each object's part of the block.
+
+        Returns
+        -------
+        list of tuple of slice
+            The boxes in id order, in voxels of the volume.
+        """
+        boxes = self._boxes_in_block() + self._origin()
+        return [tuple(map(slice, begin, end)) for begin, end in boxes.tolist()]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a PNG of the outlines over the image, in three planes."""
+        """Write a picture of the objects' outlines over the image, in three planes.
+
+        Parameters
+        ----------
+        path : str or path
+            The file to write. Its name must end in ".png".
+        """
         write_bytes(picture_path(path), self._repr_png_())
 
     def _repr_png_(self) -> bytes:
-        """Notebooks call this."""
-        origin = np.array([part.start for part in self.crop])
-        through = np.array(self.labels.shape) // 2 if self.at is None else self.at - origin
-        if self.at is None and len(centres := (self._boxes().sum(axis=1) - 1) // 2):
-            through = centres[np.argmin(np.abs(centres - through).sum(axis=1))]
-        picture = sections(self.image, self.labels, through.tolist(), self.voxel_size, origin.tolist())
-        picture.save(buffer := io.BytesIO(), "PNG")
+        """Return the picture as a PNG. Notebooks call this to show the preview."""
+        voxel = self._voxel_to_show().tolist()
+        picture = sections(self.image, self.labels, voxel, self.voxel_size, self._origin().tolist())
+        buffer = io.BytesIO()
+        picture.save(buffer, "PNG")
         return buffer.getvalue()
 
     def __repr__(self) -> str:
-        count = int(self.labels.max())
         place = ",".join(f"{part.start}:{part.stop}" for part in self.crop)
-        when = "" if self.time is None else f" at time {self.time}"
-        gpu = "" if self.gpu_memory is None else f" and {_size(self.gpu_memory)} on its GPU"
+        if self.time is not None:
+            place += f" at time {self.time}"
+        halo = ",".join(map(str, self.halo))
+        objects = counted(int(self.labels.max()), "object")
+        memory = format_bytes(self.memory)
+        if self.gpu_memory is not None:
+            memory += f" and {format_bytes(self.gpu_memory)} on its GPU"
         lines = [
-            f"block {place}{when}, halo {','.join(map(str, self.halo))}: "
-            f"{count:,} object{'s' * (count != 1)} in {_duration(self.seconds)}",
-            f"whole run: {self.blocks:,} block{'s' * (self.blocks != 1)}, about "
-            f"{_duration(self.total_seconds)} on one worker like this, with {_size(self.memory)}{gpu}",
+            f"block {place}, halo {halo}: {objects} in {duration(self.seconds)}",
+            f"whole run: {counted(self.blocks, 'block')}, "
+            f"about {duration(self.total_seconds)} on one worker like this, with {memory}",
         ]
         return "\n".join([*lines, *self.notes])
 
-    def _boxes(self) -> NDArray[np.int64]:
+    def _origin(self) -> NDArray[np.int64]:
+        return np.array([part.start for part in self.crop])
+
+    def _boxes_in_block(self) -> NDArray[np.int64]:
         return bounding_boxes(self.labels, int(self.labels.max()))[1:]
+
+    def _voxel_to_show(self) -> NDArray[np.int64]:
+        """Return the voxel of the block that the picture's planes pass through.
+
+        It is the voxel that was asked for, or else the centre of the object nearest to the block's middle.
+        """
+        if self.at is not None:
+            return self.at - self._origin()
+        middle = np.array(self.labels.shape) // 2
+        centres = (self._boxes_in_block().sum(axis=1) - 1) // 2
+        if not len(centres):
+            return middle
+        return centres[np.argmin(np.abs(centres - middle).sum(axis=1))]
 
 
 def picture_path(path: str | os.PathLike[str]) -> Path:
-    """The checked path of a PNG to write. The suffix keeps a slip from replacing an image."""
+    """Return the checked path of a PNG to write. Requiring the suffix keeps a slip from replacing data."""
     file = Path(path).expanduser().absolute()
     if file.suffix.lower() != ".png" or file.is_dir():
         raise InputError(f"the picture is a PNG file, so its name must end in .png, unlike {path}")
     if not file.parent.is_dir():
         raise InputError(f"the folder {file.parent} does not exist")
     return file
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in {"days": 86400, "h": 3600, "min": 60}.items():
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

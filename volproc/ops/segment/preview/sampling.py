@@ -1,4 +1,4 @@
-"""Reading a few blocks in place of all: to find one with signal, and for the volume's statistics."""
+"""Reading a few blocks in place of all: to find one with signal, and to estimate the volume's statistics."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import math
 import tempfile
 import time
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,84 +16,82 @@ from volproc.algorithms.histogram import Histogram
 from volproc.errors import InputError
 from volproc.graph.block import read_region
 from volproc.graph.grid import Grid
+from volproc.graph.volume import Volume
 from volproc.ops.mask import Mask, surveyed
-from volproc.ops.segment.models.base import Patch, Statistics
+from volproc.ops.segment.models.patch import Patch
+from volproc.ops.segment.models.statistics import Statistics, add_histograms
 from volproc.ops.segment.segmenter import Segmenter
 
-_VOXELS, _FEWEST, _MOST = 2**26, 8, 512  # a sample's voxels, and the limits on its blocks
-_OVERVIEW = 2**23  # voxels of a coarse level that is read whole
+SAMPLE_VOXELS = 2**26
+MIN_SAMPLE_BLOCKS = 8
+MAX_SAMPLE_BLOCKS = 512
+_MAX_OVERVIEW_VOXELS = 2**23  # a coarse level up to this size is read whole
 
 
 @dataclass(frozen=True)
 class Sample:
+    """What a sample of blocks tells about a segmentation."""
+
     index: int  # the block to show
+    blocks: int  # the number of blocks that the mask may reach into
     statistics: Statistics = field(default_factory=Statistics)
-    pass_seconds: float = 0  # what a run's pass for the statistics would take
+    statistics_seconds: float = 0  # how long a run's pass for the statistics would take
     notes: tuple[str, ...] = ()
 
 
-class Sampler:
-    """The blocks of a segmentation, outside a run."""
+def sample_blocks(
+    segmenter: Segmenter, grid: Grid, index: int | None = None, *, read_all: bool = False
+) -> Sample:
+    """Read a sample of the blocks inside the mask, or all of them, and return what they tell.
 
-    def __init__(self, segmenter: Segmenter, grid: Grid) -> None:
-        self._segmenter, self._grid = segmenter, grid
-        self._reader, self._mask = segmenter.source.source(), segmenter.open_mask()
-        self.wanted = np.flatnonzero(wanted_blocks(self._mask, grid))
-        self.share = len(self.wanted) / grid.count
+    `index` is the block to show. By default, it is the sampled block whose voxels vary most.
+    """
+    wanted = np.flatnonzero(wanted_blocks(segmenter.open_mask(), grid))
+    summarize = segmenter.model.statistics()
+    if index is not None and summarize is None:
+        return Sample(index, len(wanted))
 
-    def patch(self, index: int, halo: bool = True) -> Patch | None:
-        grid = self._grid
-        when, roi = grid.cell(index)[0], grid.roi(index, self._segmenter.halo if halo else None)
-        read = partial(read_region, self._reader, when, roi)
-        return self._segmenter.patch(read, self._mask, when, roi, grid.roi(index))
+    count = len(wanted) if read_all else min(_sample_size(grid), len(wanted))
+    picks = set(np.random.default_rng(0).choice(wanted, count, replace=False).tolist())
+    is_partial = count < len(wanted)
+    if is_partial:
+        # In a sparse volume, a random sample may hold only noise.
+        promising = _busiest_block(segmenter.source, grid, wanted) if index is None else index
+        if promising is not None:
+            picks.add(promising)
 
-    def sample(self, index: int | None = None, *, whole: bool = False) -> Sample:
-        """Without an `index`, it picks the sampled block whose voxels vary most. `whole` reads all."""
-        model = self._segmenter.model
-        if index is not None and not model.wants_statistics:
-            return Sample(index)
-        count = min(max(_VOXELS // math.prod(self._grid.block), _FEWEST), _MOST)
-        count = len(self.wanted) if whole else min(count, len(self.wanted))
-        picks = np.random.default_rng(0).choice(self.wanted, count, replace=False).tolist()
-        if count < len(self.wanted):  # in a sparse volume, a random sample may hold only noise
-            picks += self._busiest() if index is None else [index]
-        signal: dict[int, float] = {}
-        total: list[Histogram] = []
-        started = time.perf_counter()
-        for pick in sorted(set(picks)):
-            if (patch := self.patch(pick, halo=bool(self._segmenter.preprocess))) is None:
-                continue
-            signal[pick] = _signal(patch) if index is None else 0
-            if model.wants_statistics:
-                part = patch.histograms()
-                total = [ours + theirs for ours, theirs in zip(total, part, strict=True)] if total else part
-        if not signal:
-            raise InputError(f"the mask covers none of the sampled blocks of {self._segmenter.source}")
-        index = max(signal, key=signal.__getitem__) if index is None else index
-        if not model.wants_statistics:
-            return Sample(index)
-        seconds = (time.perf_counter() - started) * len(self.wanted) / len(signal)
-        note = f"intensities are judged from {len(signal)} of {len(self.wanted):,} blocks; a run reads all"
-        return Sample(index, model.statistics(total), seconds, (note,) * (count < len(self.wanted)))
+    read_patch = segmenter.patch_reader()
+    halo = segmenter.halo if segmenter.preprocess else None  # only preprocessing looks beyond the block
+    signals: dict[int, float] = {}
+    histograms: list[Histogram] = []
+    started = time.perf_counter()
+    for pick in sorted(picks):
+        patch = read_patch(grid.cell(pick)[0], grid.roi(pick, halo), grid.roi(pick))
+        if patch is None:
+            continue
+        signals[pick] = _signal(patch) if index is None else 0
+        if summarize:
+            histograms = add_histograms(histograms, patch.histograms())
+    seconds = time.perf_counter() - started
+    if not signals:
+        raise InputError(f"the mask covers none of the sampled blocks of {segmenter.source}")
 
-    def _busiest(self) -> list[int]:
-        """The block that stands out most in a coarse level at the first time point, if there is one."""
-        grid, levels = self._grid, self._segmenter.source.levels()[1:]
-        small = [level for level in levels if math.prod(level.meta.shape) <= _OVERVIEW * level.meta.n_times]
-        if not small or not len(first := self.wanted[self.wanted < grid.count // grid.times]):
-            return []
-        shape = small[0].meta.spatial_shape
-        data = read_region(small[0].source(), 0, Roi((0,) * len(shape), shape)).astype(np.float32)
-        data = np.nan_to_num(data, posinf=0, neginf=0).reshape(-1, *shape).sum(axis=0)
-        spans = zip(shape, grid.shape, grid.block, strict=True)
-        cells = np.ix_(*[(2 * np.arange(m) + 1) * n // (2 * m * b) for m, n, b in spans])
-        blocks = np.ravel_multi_index(cells, grid.counts[1:]).ravel()
-        weight = np.bincount(blocks, ((data - np.median(data)) ** 2).ravel(), grid.count)
-        return [int(first[np.argmax(weight[first])])]
+    if index is None:
+        index = max(signals, key=signals.__getitem__)
+    if summarize is None:
+        return Sample(index, len(wanted))
+    note = f"intensities are judged from {len(signals)} of {len(wanted):,} blocks; a run reads all"
+    return Sample(
+        index,
+        len(wanted),
+        statistics=summarize(histograms),
+        statistics_seconds=seconds * len(wanted) / len(signals),
+        notes=(note,) if is_partial else (),
+    )
 
 
 def wanted_blocks(mask: Mask | None, grid: Grid) -> NDArray[np.bool_]:
-    """For each block, whether the mask may reach into it."""
+    """Return, for each block, whether the mask may reach into it."""
     wanted = None
     if mask is not None:
         with tempfile.TemporaryDirectory() as folder:
@@ -103,11 +100,43 @@ def wanted_blocks(mask: Mask | None, grid: Grid) -> NDArray[np.bool_]:
     return np.ones(grid.count, bool) if wanted is None else wanted
 
 
+def _sample_size(grid: Grid) -> int:
+    """Return the number of blocks in a sample."""
+    count = SAMPLE_VOXELS // math.prod(grid.block)
+    return min(max(count, MIN_SAMPLE_BLOCKS), MAX_SAMPLE_BLOCKS)
+
+
+def _busiest_block(source: Volume, grid: Grid, wanted: NDArray[np.intp]) -> int | None:
+    """Return the wanted block that stands out most in a coarse level, at the first time point.
+
+    Return None if the source has no level that is small enough, or no such block is wanted.
+    """
+    small_levels = [
+        level
+        for level in source.levels()[1:]
+        if math.prod(level.meta.shape) <= _MAX_OVERVIEW_VOXELS * level.meta.n_times
+    ]
+    candidates = wanted[wanted < grid.count // grid.times]
+    if not small_levels or not len(candidates):
+        return None
+
+    level = small_levels[0]
+    shape = level.meta.spatial_shape
+    channels = read_region(level.source(), 0, Roi((0,) * len(shape), shape)).astype(np.float32)
+    overview = np.nan_to_num(channels, posinf=0, neginf=0).reshape(-1, *shape).sum(axis=0)
+
+    cells = []  # along each axis: the block that holds the centre of each coarse voxel
+    for coarse_length, length, block_length in zip(shape, grid.shape, grid.block, strict=True):
+        doubled_centres = 2 * np.arange(coarse_length) + 1
+        cells.append(doubled_centres * length // (2 * coarse_length * block_length))
+    block_of_voxel = np.ravel_multi_index(np.ix_(*cells), grid.counts[1:])
+    contrast = (overview - np.median(overview)) ** 2
+    block_contrast = np.bincount(block_of_voxel.ravel(), contrast.ravel(), grid.count)
+    return int(candidates[np.argmax(block_contrast[candidates])])
+
+
 def _signal(patch: Patch) -> float:
-    """The summed variation of the core, so that a small block at the border counts for less."""
-    core = patch.around((0,) * len(patch.crop))
-    channels = patch.data[(..., *core)].reshape(patch.channels, -1)
-    if patch.inside is not None:
-        channels = channels[:, patch.inside[core].ravel()]
-    finite = np.nan_to_num(channels.astype(np.float64), copy=False, posinf=0, neginf=0)
+    """Return the variance of the core times its voxels, so that small blocks at the border count less."""
+    channels = np.array(patch.core_values(), np.float64).reshape(patch.channels, -1)
+    finite = np.nan_to_num(channels, copy=False, posinf=0, neginf=0)
     return float(finite.var(axis=1).sum() * finite.shape[1])

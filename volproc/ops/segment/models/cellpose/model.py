@@ -1,15 +1,12 @@
-"""Cellpose 3 and 4 as a model, with nothing in it that depends on where a block ends."""
+"""The model that runs Cellpose on each block with its halo."""
 
 from __future__ import annotations
 
-import inspect
 import logging
 import math
-import numbers
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -19,41 +16,60 @@ from numpy.typing import NDArray
 from volproc import checks
 from volproc.algorithms.histogram import Histogram
 from volproc.errors import InputError
-from volproc.ops.segment.models.base import Model, Patch, Predict, Setting, Statistics, diameter_halo
-from volproc.ops.segment.models.cellpose.padding import Span, padded_as_whole
-from volproc.ops.segment.models.cellpose.weights import Weights, library, major_version
+from volproc.ops.segment.merging import MergeRules
+from volproc.ops.segment.models.base import LabelFunction, Model, ModelContext, diameter_halo
+from volproc.ops.segment.models.cellpose.installed import adapter, cellpose_models, major_version
+from volproc.ops.segment.models.cellpose.options import (
+    CONSTRUCTOR_OPTIONS,
+    parse_channels,
+    parse_eval_options,
+    parse_normalize,
+)
+from volproc.ops.segment.models.cellpose.padding import AxisSpan
+from volproc.ops.segment.models.cellpose.weights import Weights
+from volproc.ops.segment.models.patch import Patch
+from volproc.ops.segment.models.statistics import Statistics, StatisticsFunction
 
 log = logging.getLogger("volproc")
-_NETWORK_CHANNELS = {3: 2, 4: 3}
-# Options of `eval` that volproc sets itself: the values that agree with it, and why no other will do.
-_FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "x": ((), "volproc passes the image"),
-    "z_axis": ((None, 0), "name the axes with vp.open(axes=)"),
-    "channel_axis": ((None,), "name the axes with vp.open(axes=)"),
-    "rescale": ((None,), "give diameter="),
-    "compute_masks": ((True,), "a segmentation needs the masks"),
-    "progress": ((None,), "volproc shows the progress"),
-    "max_size_fraction": ((1,), "it is a fraction of the block, so it deletes objects in small blocks"),
-}
+
+_DEFAULT_MIN_SIZE = 15  # as in Cellpose
+_BYTES_PER_VOXEL = 60  # once at the block's own scale, and once more at the network's
 
 
 class Cellpose(Model):
-    """Segment with Cellpose 3 or 4, whichever is installed.
+    """A model that segments with Cellpose 3 or 4, whichever is installed.
+
+    All blocks are scaled by the intensities of the whole volume. Pass the model to `segment`, or call it on
+    an array as ``model(image, voxel_size=None)``. Pretrained weights are downloaded on first use.
 
     Parameters
     ----------
-    model
-        The name of a pretrained model, or the path of weights. By default, Cellpose's own default.
-    diameter
-        Of the objects, in voxels along x. By default, the size that the weights were trained on.
-    gpu
-        True: a GPU, or an error. False: the CPU. Unset: the run's GPU workers if it has any.
-    normalize
-        The percentiles of the whole volume that become 0 and 1, for each channel; False for data
-        that is scaled already; or ``{"lowhigh": (low, high)}`` for fixed intensities.
-    **eval_options
-        For `CellposeModel.eval`, such as `cellprob_threshold`. A 3D volume gets `do_3D=True` unless
-        `stitch_threshold` is given, and `anisotropy` from its voxel size.
+    model : str or path, optional
+        The name of a pretrained model, or the path of a file of weights. By default, Cellpose's own default.
+    diameter : float, optional
+        The diameter of the objects, in voxels along x. By default, the one that the weights were trained on.
+    gpu : bool, optional
+        True runs on a GPU, or raises an error. False runs on the CPU. By default, the model takes the run's
+        GPU workers if there are any.
+    normalize : pair of float, bool or dict, default (1, 99)
+        The percentiles of the whole volume that become 0 and 1, for each channel. Give False for data that
+        is scaled already, or ``{"lowhigh": (low, high)}`` for fixed intensities.
+    **eval_options : dict
+        Options for `CellposeModel.eval`, such as `cellprob_threshold`. A 3D volume gets ``do_3D=True``
+        unless `stitch_threshold` is given, and gets `anisotropy` from its voxel size.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> model = vp.Cellpose(diameter=30, cellprob_threshold=-1)
+    >>> cells = vp.segment(np.zeros((64, 64), np.uint8), "cells.ome.zarr", model=model)
+    >>> cells.shape
+    (64, 64)
+
+    The run downloads the weights:
+
+    >>> report = vp.run(cells)  # doctest: +SKIP
     """
 
     def __init__(
@@ -64,34 +80,44 @@ class Cellpose(Model):
         normalize: Sequence[float] | Mapping[str, Any] | bool | None = (1, 99),
         **eval_options: Any,
     ) -> None:
-        major_version()
+        major_version()  # raises if no suitable Cellpose is installed
         if not isinstance(gpu, bool | np.bool_ | None):
             raise InputError(f"gpu must be True, False or unset, not {gpu!r}; workers= picks the devices")
+
+        # These attributes are part of the recipe of any function that captures the model: keep them all,
+        # with their names.
         self.gpu = None if gpu is None else bool(gpu)
-        self.needs, self.prefers_gpu = "gpu" if gpu else "cpu", gpu is None
+        self.needs = "gpu" if gpu else "cpu"
+        self.prefers_gpu = gpu is None
         self.diameter = None if diameter is None else checks.real("diameter", diameter, positive=True)
-        self.percentiles, self.lowhigh, invert = _scaling(normalize)
+        self.percentiles, self.lowhigh, invert = parse_normalize(normalize)
         self.invert = bool(eval_options.pop("invert", False)) or invert
-        self.channels = _channels(eval_options.pop("channels", None))
-        # Cellpose would count only the voxels inside the block, so `segment` applies it after merging.
-        self.min_size = max(checks.whole("min_size", eval_options.pop("min_size", 15), minimum=-1), 0)
-        self.options = _checked(eval_options)
+        self.channels = parse_channels(eval_options.pop("channels", None))
+        # Cellpose would count only the voxels inside the block, so `segment` applies this after merging.
+        min_size = checks.whole("min_size", eval_options.pop("min_size", _DEFAULT_MIN_SIZE), minimum=-1)
+        self.min_size = max(min_size, 0)
+        self.options = parse_eval_options(eval_options)
         self.weights = Weights(model)
-        trained, resized = self.weights.diameters()
-        self._expected = self.diameter or trained
-        self._zoom = resized / self._expected
+        default_diameter, network_diameter = self.weights.diameters()
+        self._expected = self.diameter or default_diameter  # the diameter that objects are taken to have
+        self._zoom = network_diameter / self._expected  # the factor by which Cellpose resizes the image
 
     def __repr__(self) -> str:
         return f"Cellpose({self.weights.pretrained or self.weights.path!r}, diameter={self.diameter})"
 
     def halo(self, voxel_size: tuple[float, ...]) -> tuple[int, ...]:
-        *z, y, x = voxel_size
-        if z and "anisotropy" in self.options:
-            z = [self.options["anisotropy"] * x]
-        halo = diameter_halo(self._expected, (*z, y, x))
-        return (1, *halo[1:]) if z and self._separate_planes else halo
+        if len(voxel_size) == 2:
+            return diameter_halo(self._expected, voxel_size)
+        if self._keeps_planes_apart:
+            return (1, *diameter_halo(self._expected, voxel_size[1:]))
+        size_z, size_y, size_x = voxel_size
+        if "anisotropy" in self.options:
+            size_z = self.options["anisotropy"] * size_x
+        return diameter_halo(self._expected, (size_z, size_y, size_x))
 
     def recipe(self) -> dict[str, Any]:
+        # The batch size sets only speed and memory, so a run that ran out of memory can resume with less.
+        options = {name: value for name, value in sorted(self.options.items()) if name != "batch_size"}
         return {
             "model": "cellpose",
             "weights": self.weights.digest(),
@@ -99,9 +125,30 @@ class Cellpose(Model):
             "normalize": self.percentiles or self.lowhigh or False,
             "invert": self.invert,
             "channels": self.channels,
-            # The batch size sets only speed and memory, so a run that ran out of it can resume with less.
-            **{name: value for name, value in sorted(self.options.items()) if name != "batch_size"},
+            **options,
         }
+
+    def load(self, context: ModelContext) -> Iterator[LabelFunction]:
+        cellpose_models()  # raises a helpful error if Cellpose or torch cannot be imported
+        constructor_options = {
+            name: self.options[name] for name in CONSTRUCTOR_OPTIONS if name in self.options
+        }
+        network = self.weights.load(_pick_device(self.gpu), **constructor_options)
+        _limit_opencv_threads()
+        warnings.filterwarnings(
+            "ignore", "Sparse invariant checks", module="cellpose"
+        )  # harmless, from torch
+        options = self._eval_options(context.voxel_size)
+        ranges = self.lowhigh or context.statistics.percentiles
+
+        def label(patch: Patch) -> NDArray[Any]:
+            spans = [
+                AxisSpan(part, length, self._zoom)
+                for part, length in zip(patch.crop, context.shape, strict=True)
+            ]
+            return self._segment(network, self._network_input(patch, ranges), spans, options)
+
+        yield label
 
     def check(self, shape: tuple[int, ...], channels: int | None, owner: object) -> None:
         for name in ("do_3D", "stitch_threshold"):
@@ -109,22 +156,35 @@ class Cellpose(Model):
                 raise InputError(f"{name} needs a z axis, but {owner} has the spatial shape {shape}")
         if channels is None:
             return
-        if len(self._picks(channels, owner)) > (most := _NETWORK_CHANNELS[major_version()]):
+        limit = adapter().MAX_CHANNELS
+        if len(self._picked_channels(channels, owner)) > limit:
             raise InputError(
-                f"Cellpose {major_version()} takes at most {most} channels, but {owner} has {channels}: "
+                f"Cellpose {major_version()} takes at most {limit} channels, but {owner} has {channels}: "
                 "pick one with vp.open(channel=), or several with vp.Cellpose(channels=[2, 1]), from 1"
             )
         if self.lowhigh and len(self.lowhigh) not in (1, channels):
             raise InputError(f"lowhigh has {len(self.lowhigh)} ranges, but {owner} has {channels} channels")
 
+    def statistics(self) -> StatisticsFunction | None:
+        return self._intensity_ranges if self.percentiles else None
+
+    def merge_rules(self, voxel_size: tuple[float, ...], halo: tuple[int, ...]) -> MergeRules:
+        return replace(super().merge_rules(voxel_size, halo), min_size=self.min_size)
+
+    def memory(self, shape: tuple[int, ...], channels: int) -> int:
+        per_voxel = _BYTES_PER_VOXEL + _BYTES_PER_VOXEL * self._zoom ** len(shape)
+        return adapter().NETWORK_BYTES + int(math.prod(shape) * per_voxel)
+
     def preflight(self) -> None:
         self.weights.fetch()
 
-    def memory(self, shape: tuple[int, ...], channels: int) -> int:
-        network = {3: 700, 4: 4000}[major_version()] * 2**20
-        return network + int(math.prod(shape) * (60 + 60 * self._zoom ** len(shape)))
+    @property
+    def _keeps_planes_apart(self) -> bool:
+        """Whether each plane of a 3D volume is segmented by itself, and its objects are not stitched."""
+        return not self.options.get("do_3D", True) and not self.options.get("stitch_threshold")
 
-    def statistics(self, histograms: Sequence[Histogram]) -> Statistics:
+    def _intensity_ranges(self, histograms: Sequence[Histogram]) -> Statistics:
+        """Return the intensities that become 0 and 1, for each channel."""
         ranges = []
         for channel, histogram in enumerate(histograms):
             low, high = histogram.percentiles(self.percentiles)
@@ -134,92 +194,92 @@ class Cellpose(Model):
                     message = "percentiles %g and %g of channel %d are equal, so its range is %g to %g"
                     log.warning(message, *self.percentiles, channel, low, high)
             ranges.append((low, high))
-        return Statistics(ranges)
+        return Statistics(percentiles=ranges)
 
-    def load(self, setting: Setting) -> Iterator[Predict]:
-        library()
-        options = dict(self.options)
-        building = {name: options.pop(name) for name in ("use_bfloat16",) if name in options}
-        network = self.weights.load(_device(self.gpu), **building)
-        _share_threads()
-        warnings.filterwarnings("ignore", "Sparse invariant checks", module="cellpose")  # torch's; harmless
-        # As a dict: a plain False would stay in a module-level dict, and reach other users of Cellpose.
-        options["normalize"] = {"normalize": False, "norm3D": False}  # or version 3 warns on each block
+    def _eval_options(self, voxel_size: tuple[float, ...]) -> dict[str, Any]:
+        """Return the options for `eval`, with every step that depends on a block's extent turned off."""
+        options = {name: value for name, value in self.options.items() if name not in CONSTRUCTOR_OPTIONS}
+        # Cellpose would keep a plain False in a module-level dict, where it would reach its other callers.
+        # Without norm3D=False, version 3 warns on each block.
+        options["normalize"] = {"normalize": False, "norm3D": False}
         options |= {"diameter": self.diameter, "min_size": -1, "max_size_fraction": 1.0}
-        if len(setting.voxel_size) == 3:
-            options.setdefault("anisotropy", setting.voxel_size[0] / setting.voxel_size[2])
-        ranges = self.lowhigh or setting.statistics.percentiles
+        if len(voxel_size) == 3:
+            options.setdefault("anisotropy", voxel_size[0] / voxel_size[2])
+        return options
 
-        def predict(patch: Patch) -> NDArray[Any]:
-            spans = [Span(part, n, self._zoom) for part, n in zip(patch.crop, setting.shape, strict=True)]
-            return self._segment(network, self._scaled(patch, ranges), spans, options)
-
-        yield predict
-
-    @property
-    def _separate_planes(self) -> bool:
-        return not self.options.get("do_3D", True) and not self.options.get("stitch_threshold")
-
-    def _picks(self, count: int, owner: object) -> list[int]:
-        """Which of `count` channels the network gets."""
+    def _picked_channels(self, count: int, owner: object) -> list[int]:
+        """Return which of `count` channels the network gets, counted from 0."""
         if self.channels is None or (count == 1 and max(self.channels) <= 1):
             return list(range(count))
-        if not self.channels[0] or max(self.channels) > count:
+        if self.channels[0] == 0 or max(self.channels) > count:
             raise InputError(
                 f"channels={list(self.channels)} does not pick from the {count} channel(s) of {owner}. "
                 "They count from 1; for their mean, add a step to preprocess="
             )
-        return [channel - 1 for channel in self.channels if channel]
+        return [channel - 1 for channel in self.channels if channel > 0]
 
-    def _scaled(self, patch: Patch, ranges: Sequence[Sequence[float]]) -> NDArray[np.float32]:
-        """The network's input, with channels last and in full, so that Cellpose guesses no axis."""
-        shape = patch.data.shape[-len(patch.crop) :]
-        self.check(shape, patch.channels, "the preprocessed block")
-        data, picks = patch.data.reshape(patch.channels, *shape), self._picks(patch.channels, "the block")
-        image = np.zeros((*shape, 2 if major_version() == 3 else len(picks)), np.float32)
-        for slot, channel in enumerate(picks):
+    def _network_input(self, patch: Patch, ranges: Sequence[Sequence[float]]) -> NDArray[np.float32]:
+        """Return the picked channels, each scaled by its range. A single range serves for all channels.
+
+        The result always has a channel axis, last and at full length, so that Cellpose guesses no axis.
+        """
+        self.check(patch.shape, patch.channels, "the preprocessed block")
+        data = patch.data.reshape(patch.channels, *patch.shape)
+        picked = self._picked_channels(patch.channels, "the block")
+        image = np.zeros((*patch.shape, adapter().input_channels(len(picked))), np.float32)
+        for position, channel in enumerate(picked):
             low, high = ranges[channel % len(ranges)] if len(ranges) else (0, 1)
             if low < high:
                 scaled = (data[channel].astype(np.result_type(data, np.float32)) - low) / (high - low)
-                image[..., slot] = 1 - scaled if self.invert else scaled
+                image[..., position] = 1 - scaled if self.invert else scaled
         # One NaN would spread through the network, and blank all that is near it.
         return np.nan_to_num(image, copy=False, posinf=0, neginf=0)
 
     def _segment(
-        self, network: Any, image: NDArray[np.float32], spans: list[Span], options: dict[str, Any]
+        self, network: Any, image: NDArray[np.float32], spans: list[AxisSpan], options: dict[str, Any]
     ) -> NDArray[Any]:
-        flat = options | {"do_3D": False, "stitch_threshold": 0.0}
-        if image.ndim == 3:
-            return _evaluate(network, image, spans, flat)
-        if len(image) == 1 or self._separate_planes:
-            labels = np.stack([_evaluate(network, plane, spans[1:], flat) for plane in image])
-            groups = np.arange(len(labels))
-        elif options.get("stitch_threshold"):
+        """Return the labels of one block: in 2D, plane by plane, with stitched planes, or in 3D."""
+        in_2d = options | {"do_3D": False, "stitch_threshold": 0.0}
+        if len(spans) == 2:
+            return _evaluate(network, image, spans, in_2d)
+
+        if len(image) == 1 or self._keeps_planes_apart:
+            labels = np.stack([_evaluate(network, plane, spans[1:], in_2d) for plane in image])
+            return _with_distinct_ids(labels, groups=np.arange(len(labels)))
+
+        if options.get("stitch_threshold"):
             labels = _evaluate(network, image, spans, options | {"do_3D": False, "z_axis": 0})
             # Cellpose's stitching can use an id again after an empty plane.
-            groups = np.cumsum(~labels.any(axis=(1, 2)))
-        else:
-            deep = replace(spans[0], zoom=self._zoom * options["anisotropy"])
-            return _evaluate(network, image, [deep, *spans[1:]], options | {"do_3D": True, "z_axis": 0})
-        return np.where(labels > 0, labels + groups[:, None, None] * int(labels.max()), 0)
+            is_empty = ~labels.any(axis=(1, 2))
+            return _with_distinct_ids(labels, groups=np.cumsum(is_empty))
+
+        span_z = replace(spans[0], zoom=self._zoom * options["anisotropy"])
+        return _evaluate(network, image, [span_z, *spans[1:]], options | {"do_3D": True, "z_axis": 0})
 
 
 def _evaluate(
-    network: Any, image: NDArray[np.float32], spans: list[Span], options: dict[str, Any]
+    network: Any, image: NDArray[np.float32], spans: list[AxisSpan], options: dict[str, Any]
 ) -> NDArray[Any]:
-    # Cellpose drops an axis of length 1, and fails on one that its resizing brings below 2.
+    """Call Cellpose once on an image whose channels are last, and return its labels."""
     shape = image.shape[:-1]
-    short = np.maximum([math.ceil(2 / min(span.zoom, 1)) for span in spans], shape) - shape
-    if short.any():
-        image = np.pad(image, [*((0, n) for n in short), (0, 0)])
-    views = spans if options["do_3D"] else spans[-2:]
-    with padded_as_whole(views) if major_version() == 3 else nullcontext():
-        labels = network.eval(image, channel_axis=image.ndim - 1, **options)[0]
-    return labels.reshape(image.shape[:-1])[tuple(map(slice, shape))]
+    # Cellpose drops an axis of length 1, and fails on an axis that its resizing brings below 2.
+    min_shape = [math.ceil(2 / min(span.zoom, 1)) for span in spans]
+    missing = np.maximum(min_shape, shape) - shape
+    if missing.any():
+        image = np.pad(image, [(0, width) for width in (*missing, 0)])
+    labels = adapter().evaluate(network, image, spans, channel_axis=image.ndim - 1, **options)
+    without_padding = tuple(slice(length) for length in shape)
+    return labels.reshape(image.shape[:-1])[without_padding]
 
 
-def _device(gpu: bool | None) -> Any:
-    """Chosen here, because Cellpose falls back to the CPU in silence."""
+def _with_distinct_ids(labels: NDArray[Any], groups: NDArray[Any]) -> NDArray[Any]:
+    """Return 3D labels in which planes of different groups share no id. `groups` numbers each plane."""
+    id_offsets = groups[:, None, None] * int(labels.max())
+    return np.where(labels > 0, labels + id_offsets, 0)
+
+
+def _pick_device(gpu: bool | None) -> Any:
+    """Return the torch device. Cellpose is not left to pick it, since it silently falls back to the CPU."""
     import torch
 
     if gpu is not False and torch.cuda.is_available():
@@ -229,85 +289,15 @@ def _device(gpu: bool | None) -> Any:
     problem = f"torch {torch.__version__} can use no GPU on {os.uname().nodename}"
     if gpu:
         raise InputError(f"gpu=True, but {problem}: install a build of torch for your GPU, or use gpu=False")
-    if gpu is None and os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1"):
+    was_given_a_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1")
+    if gpu is None and was_given_a_gpu:
         log.warning("Cellpose runs on the CPU: %s. With gpu=True this is an error", problem)
     return torch.device("cpu")
 
 
-def _share_threads() -> None:
-    """OpenCV, which resizes for Cellpose, ignores the variables that limit a worker's threads."""
+def _limit_opencv_threads() -> None:
+    """Give OpenCV, which resizes for Cellpose, as many threads as torch. It ignores a worker's limit."""
     import cv2
     import torch
 
     cv2.setNumThreads(torch.get_num_threads())
-
-
-def _scaling(normalize: Any) -> tuple[tuple[float, ...], list[list[float]] | None, bool]:
-    """The percentiles to find, fixed ranges in their place, and whether to invert."""
-    if not isinstance(normalize, Mapping):
-        given = not isinstance(normalize, bool | None)
-        normalize = {"percentile": normalize} if given else {"normalize": bool(normalize)}
-    known = ("normalize", "percentile", "lowhigh", "invert", "norm3D", "tile_norm_smooth3D")
-    local = [key for key, value in normalize.items() if key not in known and value]
-    if local or not normalize.get("norm3D", True):
-        raise InputError(
-            f"normalize cannot take {(local or ['norm3D=False'])[0]}, since all blocks must be scaled alike: "
-            "it takes percentile, lowhigh and invert. Filter in preprocess="
-        )
-    invert = bool(normalize.get("invert"))
-    if not normalize.get("normalize", True):
-        return (), None, invert
-    if normalize.get("lowhigh") is not None:
-        return (), _ranges("lowhigh", normalize["lowhigh"]), invert
-    ranks = (1, 99) if normalize.get("percentile") is None else normalize["percentile"]
-    first, *others = _ranges("normalize", ranks)
-    if others or first[0] < 0 or first[1] > 100:
-        raise InputError(f"normalize must be two percentiles from 0 to 100, not {ranks!r}")
-    return tuple(first), None, invert
-
-
-def _ranges(name: str, value: Any) -> list[list[float]]:
-    try:
-        pairs = np.atleast_2d(np.asarray(value, float))
-    except (TypeError, ValueError):
-        pairs = np.empty(0)
-    if pairs.shape[1:] != (2,) or not np.isfinite(pairs).all() or (pairs[:, 0] >= pairs[:, 1]).any():
-        raise InputError(f"{name} must be a low and a higher number, such as (1, 99), not {value!r}")
-    return pairs.tolist()
-
-
-def _channels(value: Any) -> tuple[int, ...] | None:
-    if value is None:
-        return None
-    if not isinstance(value, list | tuple | np.ndarray) or not len(value):
-        raise InputError(f"channels must be a list such as [2, 1], counted from 1, not {value!r}")
-    return tuple(checks.whole("each of channels", channel) for channel in np.ravel(value).tolist())
-
-
-def _checked(given: dict[str, Any]) -> dict[str, Any]:
-    """The options to pass on. Cellpose would refuse the others only in a worker, or ignore them."""
-    options = {}
-    for name, value in given.items():
-        if name in _FIXED:
-            if not isinstance(value, numbers.Real | None) or value not in _FIXED[name][0]:
-                raise InputError(f"vp.Cellpose does not take {name}={value!r}: {_FIXED[name][1]}")
-            continue
-        model = library().CellposeModel
-        known = set(inspect.signature(model.eval).parameters) - {"self", *_FIXED}
-        known |= {"use_bfloat16"} & set(inspect.signature(model).parameters)
-        if name not in known:
-            raise InputError(
-                f"Cellpose {major_version()} has no option {name!r}; give weights as model=, "
-                f"or one of {', '.join(sorted(known))}"
-            )
-        if np.asarray(value).dtype.kind not in "biuf" and value is not None:
-            raise InputError(f"{name} must be a number, not {value!r}")
-        if value is not None or name == "flow_threshold":  # there, None turns the check off
-            options[name] = np.asarray(value).tolist()
-    if "anisotropy" in options:
-        checks.real("anisotropy", options["anisotropy"], positive=True)
-    if not 0 <= checks.real("stitch_threshold", options.get("stitch_threshold", 0)) <= 1:
-        raise InputError(f"stitch_threshold must be from 0 to 1, not {options['stitch_threshold']}")
-    if options.get("do_3D") and options.get("stitch_threshold"):
-        raise InputError("do_3D and stitch_threshold are two ways to segment in 3D; give one")
-    return options

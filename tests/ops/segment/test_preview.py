@@ -51,7 +51,7 @@ def test_without_a_place_it_finds_the_block_with_signal():
 
 
 def test_a_coarse_level_leads_to_signal_that_the_sample_misses(tmp_path, monkeypatch):
-    monkeypatch.setattr(sampling, "_MOST", 4)
+    monkeypatch.setattr(sampling, "MAX_SAMPLE_BLOCKS", 4)
     image = np.zeros((256, 256), np.uint8)
     image[200:208, 36:44] = 200
     vp.run(stored := vp.pyramid(image, tmp_path / "raw.ome.zarr", factors=[4]), workers=0, progress=False)

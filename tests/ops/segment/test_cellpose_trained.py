@@ -13,7 +13,7 @@ from tests.networks import DIAMETER
 from volproc.algorithms.segmentation.cells import cells, render
 from volproc.algorithms.segmentation.seams import seam_score
 from volproc.launch.local import devices
-from volproc.ops.segment.models.cellpose.weights import library
+from volproc.ops.segment.models.cellpose.installed import cellpose_models
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 on_cpu = pytest.mark.cellpose(version=3)
@@ -24,7 +24,7 @@ on_gpu = pytest.mark.skipif(not devices(), reason="there is no GPU")
 def whole(weights, image, gpu=False, **options):
     if image.ndim == 3:
         options |= {"z_axis": 0, "do_3D": "stitch_threshold" not in options}
-    network = library().CellposeModel(gpu=gpu, pretrained_model=str(weights))
+    network = cellpose_models().CellposeModel(gpu=gpu, pretrained_model=str(weights))
     return network.eval(image, channels=[0, 0], **{"diameter": DIAMETER} | options)[0]
 
 

@@ -16,7 +16,7 @@ from tests import networks
 from tests.networks import balls
 from volproc.algorithms.labels import renumber
 from volproc.algorithms.segmentation.seams import seam_score
-from volproc.ops.segment.models.cellpose.weights import library, major_version
+from volproc.ops.segment.models.cellpose.installed import cellpose_models, major_version
 
 pytestmark = pytest.mark.cellpose
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -46,14 +46,14 @@ def cellpose(uphill_weights):
 @pytest.fixture
 def calls(monkeypatch):
     """The image and options of each call of Cellpose."""
-    seen, real = [], library().CellposeModel.eval
+    seen, real = [], cellpose_models().CellposeModel.eval
 
     def spy(self, x, **options):
         seen.append((x.copy(), options))
         return real(self, x, **options)
 
     spy.__wrapped__ = real
-    monkeypatch.setattr(library().CellposeModel, "eval", spy)
+    monkeypatch.setattr(cellpose_models().CellposeModel, "eval", spy)
     return seen
 
 
@@ -71,8 +71,8 @@ def hub(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(library(), "_MODEL_URL", f"http://127.0.0.1:{server.server_port}/")
-        monkeypatch.setattr(library(), "MODEL_DIR", tmp_path / "cache")
+        monkeypatch.setattr(cellpose_models(), "_MODEL_URL", f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setattr(cellpose_models(), "MODEL_DIR", tmp_path / "cache")
         yield folder
         server.shutdown()
 
@@ -87,7 +87,7 @@ def hub(tmp_path, monkeypatch):
 )
 def test_a_whole_array_gets_the_labels_that_cellpose_gives_it(cellpose, uphill_weights, truth, ours, theirs):
     image = lit(truth) + np.random.default_rng(0).integers(0, 20, truth.shape, np.uint8)
-    itself = library().CellposeModel(pretrained_model=str(uphill_weights))
+    itself = cellpose_models().CellposeModel(pretrained_model=str(uphill_weights))
     expected = itself.eval(image, diameter=30, flow_threshold=0, niter=40, **theirs)[0]
     assert expected.max() == truth.max()
     assert same(cellpose(**ours)(image), expected)
@@ -98,7 +98,7 @@ def test_the_real_network_runs_with_the_weights_of_the_file(random_weights, monk
     forward = kind.forward
     monkeypatch.setattr(kind, "forward", lambda *call: outputs.append(forward(*call)) or outputs[-1])
     vp.Cellpose(random_weights, gpu=False)(lit(DISCS))
-    library().CellposeModel(pretrained_model=str(random_weights)).eval(lit(DISCS))
+    cellpose_models().CellposeModel(pretrained_model=str(random_weights)).eval(lit(DISCS))
     (ours, *_), (theirs, *_) = outputs
     assert ours.std() > 0
     assert ours.float().allclose(theirs.float(), atol=1e-4)
@@ -223,9 +223,9 @@ def test_an_empty_volume_has_no_objects(cellpose, tmp_path):
 
 
 def test_the_defaults_of_cellpose_are_left_alone(cellpose):
-    before = dict(library().normalize_default)
+    before = dict(cellpose_models().normalize_default)
     cellpose()(lit(DISCS))
-    assert library().normalize_default == before
+    assert cellpose_models().normalize_default == before
 
 
 @pytest.mark.parametrize(
@@ -353,9 +353,9 @@ def test_an_unset_gpu_says_so_when_torch_cannot_use_the_device(cellpose, no_gpu,
 @pytest.mark.cellpose(version=4)
 def test_version_4_runs_in_worker_processes(random_weights, tmp_path):
     class Tiny(vp.Cellpose):
-        def load(self, setting):
+        def load(self, context):
             networks.network_class().forward = networks.uphill
-            return super().load(setting)
+            return super().load(context)
 
     model = Tiny(random_weights, diameter=30, use_bfloat16=False)
     vp.run(cells := vp.segment(lit(DISCS), tmp_path / "out.zarr", model=model, block=64), workers=2)
