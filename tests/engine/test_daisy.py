@@ -7,14 +7,10 @@ import inspect
 import itertools
 import subprocess
 import sys
-import threading
 
 import pytest
 from daisy import logging as daisy_logging
 from daisy import v2 as daisy
-
-from tests import runs
-from volproc.engine import daisy_adapter
 
 
 def roi(begin, end):
@@ -90,41 +86,23 @@ def test_logs_go_to_the_current_directory():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "daisy_logs"
 
 
-def serve_linked_tasks(failing):
-    """Serve three linked tasks to clients in this process. The first task's blocks at `failing` fail."""
-
-    def work(port, name):
-        while (client := daisy_adapter.connect("127.0.0.1", port, name)) is not None:
-            with client.acquire_block() as block:
-                if block is not None and name == "a" and block.write_roi.begin[0] in failing:
-                    block.status = daisy.BlockStatus.FAILED
-
-    def start_clients(**message):
-        if "port" in message:
-            print("serving", file=sys.stderr, flush=True)
-            for name in "abc":
-                threading.Thread(target=work, args=(message["port"], name), daemon=True).start()
-
-    daisy_adapter._reply = start_clients
-    daisy_logging.set_log_basedir(None)
-    tasks = [
-        task("a", roi(0, 12), roi(0, 2), roi(0, 2), max_retries=0),
-        task("b", roi(-1, 13), roi(-1, 3), roi(0, 2), max_retries=0),
-        task("c", roi(0, 12), roi(0, 2), roi(0, 2), max_retries=0),
-    ]
-    pipeline = daisy.Pipeline(tasks, list(itertools.pairwise(tasks)))
-    daisy.run_blockwise(pipeline, progress=daisy_adapter._ProgressObserver(), host="127.0.0.1", summary=False)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("failing", "ends"), [([2], True), ([2, 4], False)])
-def test_two_blocks_that_fail_for_good_hang_linked_tasks(failing, ends):
+def test_two_blocks_that_fail_for_good_can_hang_linked_tasks():
     """So daisy gets unlimited retries, and is told of every block that it succeeded."""
-    code = f"import os; from tests.engine.test_daisy import *; serve_linked_tasks({failing}); os._exit(0)"
-    with runs.driver(code) as server:
-        assert server.stderr.readline() == "serving\n"
-        if ends:
-            assert server.wait(timeout=60) == 0
-        else:
-            with pytest.raises(runs.psutil.TimeoutExpired):
-                server.wait(timeout=5)
+    first = task("first", roi(0, 6), roi(0, 2), roi(0, 2))
+    failing = task("failing", roi(0, 6), roi(0, 2), roi(0, 2), max_retries=0)
+    last = task("last", roi(-1, 7), roi(-1, 3), roi(0, 2))
+    links = [(first, failing), (first, last), (failing, last)]
+    scheduler = daisy.Scheduler(daisy.Pipeline([first, failing, last], links))
+
+    first_blocks = [scheduler.acquire_block("first") for _ in range(3)]
+    for block in sorted(first_blocks, key=lambda block: -block.write_roi.begin[0]):
+        block.status = daisy.BlockStatus.SUCCESS
+        scheduler.release_block(block)
+        after = scheduler.acquire_block("failing")
+        after.status = daisy.BlockStatus.SUCCESS if starts([after]) == [0] else daisy.BlockStatus.FAILED
+        scheduler.release_block(after)
+
+    state = scheduler.task_states["last"]
+    assert scheduler.acquire_block("last") is None
+    assert state.orphaned_count > state.total_block_count
+    assert not state.is_done()
