@@ -29,8 +29,8 @@ def by_volproc(data):
     taps = [taps_for("linear", at, {VOXEL}, n) for at, n in zip(centres, data.shape)]
     return Resampler(lambda box: data[box][None], "linear", data.dtype)(taps)
 def scipy_to_zarr(source):
-    from volproc.storage.zarr_n5.image_output import Output
-    made, output = by_scipy(source.read()), Output("scipy.zarr")
+    from volproc.storage.zarr_n5.image_output import ImageOutput
+    made, output = by_scipy(source.read()), ImageOutput("scipy.zarr")
     output.create_level(0, meta := output.fit(vp.open(made).meta, (128,) * 3))
     output.open_level(0, meta).write(tuple(slice(0, n) for n in made.shape), made)
     output.publish([meta])

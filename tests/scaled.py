@@ -17,6 +17,7 @@ def run(*results, **options):
 
 
 def made(result, **options):
+    """Run `result`, and return it."""
     run(result, **options)
     return result
 
@@ -49,13 +50,14 @@ def levels(path):
 
 
 def validate(path):
+    """Assert that an independent validator accepts the OME-Zarr image."""
     from ome_zarr_models import open_ome_zarr
 
     assert open_ome_zarr(zarr.open_group(path, mode="r")) is not None
 
 
 def files(folder):
-    """The digest and time of each file."""
+    """Return the digest and the modification time of each file."""
     found = (path for path in Path(folder).rglob("*") if path.is_file())
     return {
         p.relative_to(folder): (hashlib.md5(p.read_bytes()).digest(), p.stat().st_mtime_ns) for p in found
@@ -64,7 +66,7 @@ def files(folder):
 
 @contextlib.contextmanager
 def interrupted(*, after):
-    """Press Ctrl-C in a run with `workers=0`, once that many blocks have read their input."""
+    """Press Ctrl-C in a run with `workers=0`, once `after` blocks have read their input."""
     seen, read = set(), Block.read
 
     def counting(block, *arguments):
@@ -75,14 +77,4 @@ def interrupted(*, after):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Block, "read", counting)
-        yield
-
-
-@contextlib.contextmanager
-def small_blocks(size=2048):
-    """Make pyramids divide small volumes as they do huge ones: into many blocks and several stages."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("volproc.ops.pyramid.passes.BLOCK_BYTES", size)
-        patch.setattr("volproc.ops.pyramid.passes._ONE_PASS_BYTES", size)
-        patch.setattr("volproc.ops.pyramid.passes._LEAST_VOXELS", 1)
         yield

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests import resampled
 from volproc.algorithms.resampling.resampler import Resampler
-from volproc.algorithms.resampling.taps import inside, taps_for
+from volproc.algorithms.resampling.taps import inside_source, taps_for
 
 WIDTHS = [0.25, 0.4, 1, 1.3, 2, 3, 4.5, 20]
 
@@ -103,6 +103,6 @@ def test_chunks_between_the_samples_are_not_read():
 
 def test_a_voxel_is_inside_by_its_centre_or_by_any_overlap():
     centres = np.arange(-3, 9, 2.0)
-    assert inside(centres, 5) == slice(2, 4)
-    assert inside(centres, 5, 2) == slice(1, 5)
-    assert inside(centres + 100, 5) == slice(0, 0)
+    assert inside_source(centres, 5) == slice(2, 4)
+    assert inside_source(centres, 5, 2) == slice(1, 5)
+    assert inside_source(centres + 100, 5) == slice(0, 0)

@@ -1,4 +1,4 @@
-"""The commands pyramid, resample and measure."""
+"""The commands convert, pyramid, resample and measure."""
 
 import numpy as np
 import pandas as pd
@@ -58,8 +58,23 @@ def test_measure_takes_the_same_region_of_labels_and_intensity():
 
 
 @pytest.mark.parametrize(
+    ("line", "blocks"),
+    [
+        ("convert raw.zarr out.zarr --block 8", 4),
+        ("pyramid raw.zarr out.zarr --factors 2 --chunks 2 --block 4,8,8", 8),
+        ("pyramid raw.zarr --factors 2 --block 4", 4),
+        ("resample raw.zarr out.zarr --shape 12 --block 4,6,12", 6),
+        ("measure raw.zarr table.csv --block 8,8,2", 16),
+    ],
+)
+def test_each_command_takes_a_block(line, blocks):
+    assert f" {blocks} blocks" in volproc(line)
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("convert raw.zarr out.zarr --block 6 --chunks 4", "use a block such as"),
         ("pyramid raw.zarr --factors two", "not a list of whole numbers"),
         ("resample raw.zarr out.zarr", "give the target"),
         ("resample raw.zarr out.zarr --shape 4 --like-level 1", "need --like"),

@@ -1,4 +1,3 @@
-import importlib
 from collections import Counter
 
 import numpy as np
@@ -7,6 +6,7 @@ import tifffile
 import zarr
 
 import volproc as vp
+from tests.scaled import made
 from tests.stores import converted, noise, placement, write_zarr
 from volproc.storage.readers.tiff.pages import Tiff
 
@@ -22,11 +22,6 @@ def slices(tmp_path):
 
 
 @pytest.fixture
-def small_slabs(monkeypatch):
-    monkeypatch.setattr(importlib.import_module("volproc.ops.convert"), "SLAB_BYTES", 8 * VOXELS[0].nbytes)
-
-
-@pytest.fixture
 def decoded(monkeypatch):
     """How often each file is decoded, apart from the samples that identify the input."""
     counts, window = Counter(), Tiff.window
@@ -36,13 +31,17 @@ def decoded(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "storage", [{}, {"chunks": (32, 64, 64)}, {"chunks": (5, 40, 50), "shards": (10, 80, 100)}]
+    ("storage", "narrow_block"),
+    [
+        ({}, 64),
+        ({"chunks": (32, 64, 64)}, (32, 64, 128)),
+        ({"chunks": (5, 40, 50), "shards": (10, 80, 100)}, (10, 80, 100)),
+    ],
 )
 @pytest.mark.parametrize("staged", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_each_slice_is_decoded_once(request, slices, tmp_path, decoded, storage, staged):
-    if staged:
-        request.getfixturevalue("small_slabs")
-    copy = vp.convert(slices, tmp_path / "out.ome.zarr", storage=vp.Storage(**storage))
+def test_each_slice_is_decoded_once(slices, tmp_path, decoded, storage, narrow_block, staged):
+    block = narrow_block if staged else None
+    copy = vp.convert(slices, tmp_path / "out.ome.zarr", block=block, storage=vp.Storage(**storage))
     assert [stage.name for stage in copy.operation.stages()] == ["split"] * staged + ["copy"]
     vp.run(copy, workers=0, progress=False)
     assert list(decoded.values()) == [1] * len(VOXELS)
@@ -57,28 +56,50 @@ def test_blocks_stay_small_however_large_the_slices(tmp_path, plane, storage):
     copy = vp.convert(tmp_path / "in", tmp_path / "out", storage=vp.Storage(**storage))
     assert max(2 * np.prod(stage.grid.block) for stage in copy.operation.stages()) <= 2**28
     assert min(copy.meta.chunks) >= 16
+    if plane[0] > 2048:
+        assert [stage.name for stage in copy.operation.stages()] == ["split", "copy"]
 
 
-def test_time_channels_and_a_region_go_through_the_intermediate_store(tmp_path, small_slabs):
+@pytest.mark.parametrize(("block", "staged"), [((5, 150, 130), False), (1000, False), ((34, 75, 130), True)])
+def test_the_block_is_kept_and_the_plan_says_if_it_needs_a_second_copy(slices, tmp_path, block, staged):
+    copy = vp.convert(slices, tmp_path / "out.ome.zarr", block=block)
+    assert copy.operation.stages()[-1].grid.block == tuple(np.minimum(block, VOXELS.shape))
+    assert ("second copy" in str(vp.plan(copy))) == staged
+    vp.run(copy, workers=0, progress=False)
+    np.testing.assert_array_equal(copy.read(), VOXELS)
+
+
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [(0, "at least 1"), ((8, 8), "3 spatial axes"), (24, "not a multiple of the chunks")],
+)
+def test_a_bad_block_is_refused_at_the_call(tmp_path, block, message):
+    with pytest.raises(vp.InputError, match=message):
+        vp.convert(VOXELS, tmp_path / "out", block=block, storage=vp.Storage(chunks=16))
+
+
+def test_time_channels_and_a_region_go_through_the_intermediate_store(tmp_path):
     voxels = noise(2, 2, 12, 150, 130)
     write_zarr(tmp_path / "in", voxels, chunks=(1, 1, 1, 150, 130))
     source = vp.open(tmp_path / "in", roi=np.s_[3:, 1:, :-1], voxel_size=(25, 9.8, 9.8), unit="nm")
-    copy = converted(source, tmp_path / "out.n5")
+    result = vp.convert(source, tmp_path / "out.n5", block=(4, 80, 80))
+    assert [stage.name for stage in result.operation.stages()] == ["split", "copy"]
+    copy = vp.open(made(result).path)
     assert placement(copy) == ((25, 9.8, 9.8), (75, 9.8, 0), "nanometer")
     np.testing.assert_array_equal(copy.read(), voxels[:, :, 3:, 1:, :-1])
 
 
-def test_a_stopped_conversion_continues(slices, tmp_path, small_slabs, decoded, monkeypatch):
+def test_a_stopped_conversion_continues(slices, tmp_path, decoded, monkeypatch):
     window = Tiff.window
     monkeypatch.setattr(
         Tiff, "window", lambda self, *rest: 1 / ("z33" not in self.path) and window(self, *rest)
     )
     with pytest.raises(vp.RunFailed):
-        vp.run(vp.convert(slices, tmp_path / "out"), workers=0, progress=False, retries=0)
+        vp.run(vp.convert(slices, tmp_path / "out", block=64), workers=0, progress=False, retries=0)
     with pytest.raises(vp.InputError, match="unfinished"):
         vp.open(tmp_path / "out").read()
     monkeypatch.setattr(Tiff, "window", window)
-    np.testing.assert_array_equal(converted(slices, tmp_path / "out").read(), VOXELS)
+    np.testing.assert_array_equal(made(vp.convert(slices, tmp_path / "out", block=64)).read(), VOXELS)
     assert decoded[str(slices / "z0.tif")] == 1
 
 

@@ -1,6 +1,7 @@
 import csv
 
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 import zarr
@@ -8,18 +9,10 @@ from skimage.measure import regionprops
 
 import volproc as vp
 from tests.scaled import interrupted, made, noise, ome_image, run
-from volproc.algorithms.measuring import merged
 from volproc.algorithms.segmentation.cells import cells
 from volproc.ops.measure.table import TableOperation
 
 LABELS = cells((20, 37, 30), diameter=9, keep=0.7)
-
-
-@pytest.fixture
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(
-        "volproc.ops.measure.operation.default_block", lambda meta: (13,) * len(meta.spatial_shape)
-    )
 
 
 def assert_like_regionprops(table, labels, image, spacing, origin):
@@ -38,11 +31,28 @@ def assert_like_regionprops(table, labels, image, spacing, origin):
 
 
 @pytest.mark.parametrize(("name", "labels"), [("cells.parquet", LABELS), ("cells.csv", LABELS[10])])
-def test_the_table_agrees_with_regionprops(tmp_path, small_blocks, name, labels):
+def test_the_table_agrees_with_regionprops(tmp_path, name, labels):
     image, spacing = noise(labels.shape), (25, 9.8, 9.8)[-labels.ndim :]
     source = vp.open(labels, voxel_size=spacing, translation=100)
-    table = made(vp.measure(source, tmp_path / name, intensity=image)).read()
+    table = made(vp.measure(source, tmp_path / name, intensity=image, block=13)).read()
     assert_like_regionprops(table, labels, image, spacing, 100)
+
+
+def test_the_block_shows_at_most_in_the_last_digits_of_a_deviation(tmp_path):
+    whole, parts = (
+        made(vp.measure(LABELS, tmp_path / name, intensity=noise(LABELS.shape), block=block)).read()
+        for name, block in [("whole.parquet", None), ("parts.parquet", (7, 37, 11))]
+    )
+    np.testing.assert_allclose(parts.pop("std_intensity"), whole.pop("std_intensity"), rtol=1e-12)
+    pd.testing.assert_frame_equal(parts, whole, check_exact=True)
+
+
+@pytest.mark.parametrize(
+    ("block", "message"), [(0, "at least 1"), (2.5, "whole"), ((8, 8), "3 spatial axes")]
+)
+def test_a_bad_block_is_refused_at_the_call(tmp_path, block, message):
+    with pytest.raises(vp.InputError, match=message):
+        vp.measure(LABELS, tmp_path / "cells.csv", block=block)
 
 
 @pytest.mark.slow
@@ -94,13 +104,15 @@ def test_a_block_of_very_many_objects_fits_the_ledger(tmp_path, db):
     np.testing.assert_array_equal(table["mean_intensity"], labels.ravel())
 
 
-def test_an_interrupted_table_cannot_be_read_and_resumes(tmp_path, small_blocks):
-    table = vp.measure(LABELS, tmp_path / "cells.csv")
+def test_an_interrupted_table_cannot_be_read_and_resumes(tmp_path):
+    table = vp.measure(LABELS, tmp_path / "cells.csv", block=13)
     with interrupted(after=5):
         run(table)
     with pytest.raises(vp.InputError, match="unfinished"):
         table.read()
     assert not (tmp_path / "cells.csv").exists()
+    with pytest.raises(vp.StaleOutput, match="block"):
+        run(vp.measure(LABELS, table.path, block=10))
     assert run(table).computed == 2 * 3 * 3 - 5
     assert table.read()["voxels"].sum() == np.count_nonzero(LABELS)
 
@@ -121,8 +133,8 @@ def test_a_file_of_the_user_is_replaced_only_when_asked(tmp_path):
     assert len(made(vp.measure(LABELS, path), overwrite=True).read()) == len(np.unique(LABELS)) - 1
 
 
-def test_a_file_of_the_user_at_the_path_of_an_unfinished_table_is_kept(tmp_path, small_blocks):
-    table = vp.measure(LABELS[0], path := tmp_path / "cells.csv")
+def test_a_file_of_the_user_at_the_path_of_an_unfinished_table_is_kept(tmp_path):
+    table = vp.measure(LABELS[0], path := tmp_path / "cells.csv", block=13)
     with interrupted(after=5):
         run(table)
     path.write_text("mine")
@@ -133,10 +145,13 @@ def test_a_file_of_the_user_at_the_path_of_an_unfinished_table_is_kept(tmp_path,
 
 
 def test_a_file_that_the_user_saves_during_the_run_is_kept(tmp_path, monkeypatch):
-    path = tmp_path / "cells.csv"
-    monkeypatch.setattr(
-        "volproc.ops.measure.operation.merged", lambda parts: path.write_text("mine") and merged(parts)
-    )
+    path, write = tmp_path / "cells.csv", TableOperation.write
+
+    def save_then_write(*arguments):
+        path.write_text("mine")
+        write(*arguments)
+
+    monkeypatch.setattr(TableOperation, "write", save_then_write)
     with pytest.raises(vp.VolprocError, match="move it away"):
         run(vp.measure(LABELS, path))
     assert path.read_text() == "mine"

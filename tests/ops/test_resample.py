@@ -1,5 +1,4 @@
 import tempfile
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 import volproc as vp
 from tests import resampled
 from tests.scaled import interrupted, made, noise, ome_image, run, validate
-from volproc.algorithms.resampling.resampler import PIECE_VOXELS
+from volproc.algorithms.resampling.resampler import MAX_READ_VOXELS
 from volproc.graph.block import Block
 
 
@@ -58,14 +57,24 @@ def test_blocks_agree_with_the_whole_array(tmp_path_factory, method, case):
         "translation": np.multiply(shifts, 2) + 10,
         "shape": lengths,
     }
-    options = {"method": method, "fill": -1, "storage": vp.Storage(chunks=4)}
-    with tempfile.TemporaryDirectory(dir=tmp_path_factory.getbasetemp()) as folder, one_chunk_a_block():
+    options = {"method": method, "fill": -1, "block": 4}
+    with tempfile.TemporaryDirectory(dir=tmp_path_factory.getbasetemp()) as folder:
         found = made(vp.resample(placed(data, 2, 10), f"{folder}/out.zarr", **target, **options)).read()
     np.testing.assert_allclose(found, expected, atol=1e-9)
 
 
-def one_chunk_a_block():
-    return mock.patch.multiple("volproc.ops.resample.operation", PIECE_VOXELS=1, _SMALLEST_BLOCK=1)
+@pytest.mark.parametrize("method", ["nearest", "linear", "mean", "mode"])
+def test_a_run_with_a_block_resumes_and_gives_the_same_voxels(tmp_path, out, method):
+    source = placed(noise((9, 14), "float32") % 7)
+    target = {"voxel_size": (0.7, 1.3), "shape": (12, 10), "method": method}
+    result = vp.resample(source, out, **target, block=(5, 4))
+    with interrupted(after=2):
+        run(result)
+    with pytest.raises(vp.StaleOutput, match="block"):
+        run(vp.resample(source, out, **target, block=6))
+    assert run(result).computed == 3 * 3 - 2
+    whole = made(vp.resample(source, tmp_path / "whole.zarr", **target))
+    np.testing.assert_array_equal(result.read(), whole.read())
 
 
 def test_labels_go_onto_a_finer_reference_each_voxel_twice(out):
@@ -144,8 +153,8 @@ def test_a_threshold_comes_after_interpolation_at_any_scale(out, size, expected,
 def test_nans_are_counted_and_do_not_spread(out):
     data = np.ones((8, 8), np.float32)
     data[3, 3] = data[4, 7] = np.nan
-    with one_chunk_a_block():
-        report = run(result := vp.resample(placed(data), out, voxel_size=0.5, storage=vp.Storage(chunks=7)))
+    result = vp.resample(placed(data), out, voxel_size=0.5, block=7)
+    report = run(result)
     np.testing.assert_array_equal(result.read(), data.repeat(2, 0).repeat(2, 1))
     assert report.findings[result.path][0].startswith("2 of the voxels")
 
@@ -161,7 +170,7 @@ def test_a_far_finer_source_is_read_in_pieces(tmp_path, out, reads):
     zarr.create_array(tmp_path / "fine.zarr", shape=(260, 260, 260), dtype="uint8", fill_value=9)
     found = made(vp.resample(placed(tmp_path / "fine.zarr"), out, shape=1, method="mean")).read()
     assert found.tolist() == [[[9]]]
-    assert max(roi.size for _, roi in reads) <= PIECE_VOXELS < 260**3
+    assert max(roi.size for _, roi in reads) <= MAX_READ_VOXELS < 260**3
 
 
 @pytest.mark.slow
@@ -192,6 +201,9 @@ def test_another_translation_is_stale(out):
         ({}, {}, "give the target"),
         ({}, {"like": np.zeros((4, 4)), "shape": 4}, "give the target"),
         ({}, {"like": np.zeros((4, 4, 4))}, "spatial axes"),
+        ({}, {"shape": 4, "block": 0}, "block must be a whole number of at least 1"),
+        ({}, {"shape": 4, "block": (2, 2, 2)}, "2 spatial axes"),
+        ({}, {"shape": 12, "block": 6, "storage": vp.Storage(chunks=4)}, "not a multiple of the chunks"),
         ({}, {"shape": 4, "fill": -1}, "fill must be"),
         ({}, {"shape": 4, "fill": 10**30}, "fill must be"),
         ({}, {"shape": 4, "threshold": np.nan}, "finite"),

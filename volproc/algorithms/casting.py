@@ -11,7 +11,10 @@ from volproc.errors import VolprocError
 
 
 def cast_exactly(data: NDArray[Any], dtype: np.dtype[Any], *, copy: bool = True) -> NDArray[Any]:
-    """In C order, as `dtype`. Floats may round to a narrower float; any other loss raises."""
+    """Return `data` as `dtype`, in C order, or raise if that would change a value.
+
+    The one change allowed is that a float is rounded to a narrower float.
+    """
     if data.dtype.kind not in "biuf":
         raise VolprocError(f"got an array of {data.dtype}, but the output holds {dtype}")
     with np.errstate(invalid="ignore", over="ignore"):
@@ -19,12 +22,13 @@ def cast_exactly(data: NDArray[Any], dtype: np.dtype[Any], *, copy: bool = True)
         if data.dtype == dtype:
             return cast
         if data.dtype.kind == dtype.kind == "f":
-            lost = np.isinf(cast) & np.isfinite(data)
+            changed = np.isinf(cast) & np.isfinite(data)
         else:
-            lost = (cast.astype(data.dtype) != data) | ((cast < 0) != (data < 0))
-    if lost.any():
+            # Casting back is not enough: -1 becomes 255 as uint8, and then -1 again as int8.
+            changed = (cast.astype(data.dtype) != data) | ((cast < 0) != (data < 0))
+    if changed.any():
         raise VolprocError(
-            f"the value {data[lost][0]} ({data.dtype}) does not fit the output's {dtype}; "
+            f"the value {data[changed][0]} ({data.dtype}) does not fit the output's {dtype}; "
             "give dtype=, or round and clip in the function"
         )
     return cast

@@ -1,8 +1,13 @@
-"""Sums over each object's voxels, taken block by block and then merged.
+"""Sums over the voxels of each object. `tally_block` takes them in one block, and `merge_tallies` adds up.
 
-A tally is a dict of arrays with a row for each object, sorted by `t` and `label`:
-`voxels`; `moment`, `start` and `stop`, with a column for each axis; and, with a column for
-each channel of the intensity, `sum`, `min`, `max` and `spread` (squared distances from the mean).
+A tally is a dict of arrays, so that the ledger can store it as a block's record. Each array has a row for
+each object, and the rows are sorted by time point and label. The keys are:
+
+- `t` and `label`, which identify the object;
+- `voxels`, the number of its voxels;
+- `moment`, the sum of their positions, and `start` and `stop`, the bounding box: a column for each axis;
+- if there is an intensity image, its `sum`, `min` and `max`, and its `spread`, which is the sum of the
+  squared distances from the mean: a column for each channel.
 """
 
 from __future__ import annotations
@@ -17,6 +22,8 @@ from volproc.algorithms.runs import row_runs
 from volproc.errors import InputError
 
 Tally = dict[str, NDArray[Any]]
+
+# How two rows of the same object are merged. `spread` needs more than one function.
 _MERGE: dict[str, Any] = {
     "voxels": np.add,
     "moment": np.add,
@@ -26,94 +33,108 @@ _MERGE: dict[str, Any] = {
     "min": np.minimum,
     "max": np.maximum,
 }
-_BATCH = 2**18
+_BATCH_ROWS = 2**18  # at least this many rows are gathered before they are merged
+_OVERHEAD_ROWS = 16  # even an empty tally takes about the memory of this many rows
 
 
-def tally(
+def tally_block(
     labels: NDArray[Any], origin: Sequence[int], time: int = 0, intensity: NDArray[Any] | None = None
 ) -> Tally:
-    """The tally of a block whose first voxel is at `origin`. `intensity` has a leading channel axis."""
-    starts, lengths, ids = row_runs(labels)
-    kept = np.flatnonzero(ids != 0)
-    first = np.stack(np.unravel_index(starts[kept], labels.shape), axis=1) + np.asarray(origin)
-    stop, voxels = first + 1, lengths[kept]
+    """Return the tally of a block whose first voxel is at `origin`. `intensity` has its channels first."""
+    starts, lengths, values = row_runs(labels)
+    object_runs = np.flatnonzero(values != 0)
+    voxels = lengths[object_runs]
+    start = np.stack(np.unravel_index(starts[object_runs], labels.shape), axis=1) + np.asarray(origin)
+    stop = start + 1
     stop[:, -1] += voxels - 1
-    runs = {
-        "t": np.full(len(kept), time),
-        "label": as_ids(ids[kept]),
+    # Each run gets a row, as if it were an object. The rows of each label are then merged.
+    rows = {
+        "t": np.full(len(object_runs), time),
+        "label": as_ids(values[object_runs]),
         "voxels": voxels,
-        "moment": (first + stop - 1) / 2 * voxels[:, None],
-        "start": first,
+        "moment": (start + stop - 1) / 2 * voxels[:, None],
+        "start": start,
         "stop": stop,
     }
     if intensity is not None:
-        inside = np.repeat(ids != 0, lengths)
-        channels = [_intensities(channel.ravel()[inside], voxels) for channel in intensity]
-        runs |= {key: np.stack([channel[key] for channel in channels], axis=1) for key in channels[0]}
-    return _combined(runs)
+        in_object = np.repeat(values != 0, lengths)
+        channels = [_intensity_of_runs(channel.ravel()[in_object], voxels) for channel in intensity]
+        for key in channels[0]:
+            rows[key] = np.stack([channel[key] for channel in channels], axis=1)
+    return _merge_rows(rows)
 
 
 def as_ids(values: NDArray[Any]) -> NDArray[Any]:
-    """As int64, or uint64 if they are. Floats, in which ImageJ keeps labels, must be whole."""
+    """Return label values as int64, or as uint64 if they have that type.
+
+    ImageJ stores labels as floats, so floats are accepted, but they must be whole numbers.
+    """
     if values.dtype.kind == "f":
-        whole = (values == np.rint(values)) & (np.abs(values.astype(float)) < 2.0**63)
-        if not whole.all():
+        is_id = (values == np.rint(values)) & (np.abs(values.astype(float)) < 2.0**63)
+        if not is_id.all():
             raise InputError(
-                f"the labels hold {values[~whole][0]}, which is not an object id; "
+                f"the labels hold {values[~is_id][0]}, which is not an object id; "
                 "measure labels, and give the image as intensity="
             )
     return values if values.dtype == np.uint64 else values.astype(np.int64)
 
 
-def merged(tallies: Iterable[Tally]) -> Tally:
-    """One tally from at least one, holding at any time no more than a few rows for each object."""
+def merge_tallies(tallies: Iterable[Tally]) -> Tally:
+    """Merge one or more tallies into one.
+
+    They are merged in batches as they come, so that memory holds only a few rows for each object.
+    """
     batch: list[Tally] = []
-    rows, room = 0, _BATCH
-    for part in tallies:
-        batch.append(part)
-        rows += len(part["label"]) + 16  # for what its arrays cost even when empty
-        if rows > room:
-            batch = [_combined(_joined(batch))]
+    rows = 0
+    max_rows = _BATCH_ROWS
+    for tally in tallies:
+        batch.append(tally)
+        rows += len(tally["label"]) + _OVERHEAD_ROWS
+        if rows > max_rows:
+            batch = [_merge_rows(_concatenate(batch))]
             rows = len(batch[0]["label"])
-            room = max(2 * rows, _BATCH)
-    return _combined(_joined(batch))
+            max_rows = max(2 * rows, _BATCH_ROWS)
+    return _merge_rows(_concatenate(batch))
 
 
-def _joined(batch: Sequence[Tally]) -> Tally:
-    return {key: np.concatenate([part[key] for part in batch]) for key in batch[0]}
+def _concatenate(tallies: Sequence[Tally]) -> Tally:
+    return {key: np.concatenate([tally[key] for tally in tallies]) for key in tallies[0]}
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def _intensities(values: NDArray[Any], lengths: NDArray[np.intp]) -> Tally:
+def _intensity_of_runs(values: NDArray[Any], lengths: NDArray[np.intp]) -> Tally:
+    """Return the intensity columns of one channel. `values` holds the voxels of one run after another."""
     starts = np.cumsum(lengths) - lengths
-    away = values.astype(float)
-    sums = np.add.reduceat(away, starts)
-    away -= np.repeat(sums / lengths, lengths)
+    deviations = values.astype(float)
+    sums = np.add.reduceat(deviations, starts)
+    deviations -= np.repeat(sums / lengths, lengths)
     return {
         "sum": sums,
         "min": np.minimum.reduceat(values, starts),
         "max": np.maximum.reduceat(values, starts),
-        "spread": np.add.reduceat(np.square(away, out=away), starts),
+        "spread": np.add.reduceat(np.square(deviations, out=deviations), starts),
     }
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def _combined(rows: Tally) -> Tally:
-    """One row for each object, from any number."""
+def _merge_rows(rows: Tally) -> Tally:
+    """Return one row for each object, from unsorted rows in which an object may appear many times."""
     order = np.lexsort((rows["label"], rows["t"]))
-    time, label = rows["t"][order], rows["label"][order]
-    begins = np.ones(len(order), bool)
-    begins[1:] = (label[1:] != label[:-1]) | (time[1:] != time[:-1])
-    starts = np.flatnonzero(begins)
-    found = {"t": time[starts], "label": label[starts]}
-    found |= {
-        key: merge.reduceat(rows[key][order], starts, dtype=rows[key].dtype)
-        for key, merge in _MERGE.items()
-        if key in rows
-    }
+    times = rows["t"][order]
+    labels = rows["label"][order]
+    starts_an_object = np.ones(len(order), bool)
+    starts_an_object[1:] = (labels[1:] != labels[:-1]) | (times[1:] != times[:-1])
+    starts = np.flatnonzero(starts_an_object)
+
+    merged = {"t": times[starts], "label": labels[starts]}
+    for key, merge in _MERGE.items():
+        if key in rows:
+            merged[key] = merge.reduceat(rows[key][order], starts, dtype=rows[key].dtype)
     if "spread" in rows:
-        # Distances from means, and never sums of squares, which cancel when the spread is small.
-        voxels, mean = rows["voxels"][order, None], found["sum"] / found["voxels"][:, None]
-        away = rows["sum"][order] / voxels - mean[np.cumsum(begins) - 1]
-        found["spread"] = np.add.reduceat(rows["spread"][order] + voxels * away**2, starts)
-    return found
+        # Work with distances from means. Sums of squares would cancel when the spread is small.
+        voxels = rows["voxels"][order, None]
+        object_means = merged["sum"] / merged["voxels"][:, None]
+        object_of_row = np.cumsum(starts_an_object) - 1
+        deviations = rows["sum"][order] / voxels - object_means[object_of_row]
+        merged["spread"] = np.add.reduceat(rows["spread"][order] + voxels * deviations**2, starts)
+    return merged

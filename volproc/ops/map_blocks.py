@@ -1,10 +1,19 @@
-"""Apply a function to every block."""
+"""`vp.map_blocks`: apply a user's function to every block of a volume.
+
+This is the simplest complete operation, and the one to copy when you add another. It has three parts:
+
+1. The public function, `map_blocks`, opens the inputs and checks the arguments. It computes nothing.
+2. The operation, `MapBlocks`, says what the output looks like, and which stages make it. It is pickled and
+   sent to every worker.
+3. The stage, `MapStage`, says how one block is computed, and what decides the result: its recipe.
+
+The engine does the rest: it starts workers, retries blocks, resumes runs and notices stale outputs.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -37,101 +46,175 @@ def map_blocks(
     version: object = None,
     storage: Storage | None = None,
 ) -> Volume:
-    """Apply `fn` to each block with its halo, and store the results without the halos.
+    """Apply a function to each block with its halo, and store the results without the halos.
 
     Parameters
     ----------
-    fn, kwargs
-        `fn(array, **kwargs)` returns an array of the same spatial shape. If it has a parameter
-        `crop`, it gets the spatial slices that the array covers.
-    halo, block
-        Spatial voxels. Blocks do not show if `halo` is at least as far as `fn` looks.
-    dtype, channels
-        Of the output; by default, the source's. A lossy cast raises.
-    mask
-        A volume of any resolution. The output is 0 wherever it is.
-    needs
-        The class of worker: "cpu" or "gpu".
-    version
-        Stands in the recipe for the code of `fn` and the values that it captures.
+    source : path, array or Volume
+        The input: anything that `vp.open` takes.
+    out : path
+        Where to write the result.
+    fn : callable
+        `fn(array, **kwargs)` must return an array of the same spatial shape. The array holds one time point,
+        and has a leading channel axis only if there are several channels. If `fn` has a parameter `crop`,
+        it also gets the spatial slices of the volume that the array covers.
+    kwargs : dict, optional
+        Keyword arguments for `fn`.
+    halo : int or sequence of int, default 0
+        The voxels of context that are added on each side of a block. If this is at least as far as `fn`
+        looks, the result is the same as that of `fn` on the whole volume.
+    block : int or sequence of int, optional
+        The spatial voxels of a block, without its halo. It must be a multiple of any chunks or shards in
+        `storage`. The default suits the chunks and the halo.
+    dtype : dtype, optional
+        The type of the output. The default is that of the source. A block fails if `fn` returns a value that
+        this type cannot hold.
+    channels : int, optional
+        The number of channels of the output. The default is that of the source.
+    mask : path, array or Volume, optional
+        A volume of any resolution. The output is 0 wherever the mask is 0, and blocks that lie wholly
+        outside it are not computed.
+    needs : {"cpu", "gpu"}, default "cpu"
+        The kind of worker that `fn` needs.
+    version : object, optional
+        Replaces the code of `fn`, and the values that it captures, in the recipe. The output then becomes
+        stale when you change `version`, and no longer when you edit `fn`.
+    storage : Storage, optional
+        The format, chunks, shards and codec of the output.
+
+    Returns
+    -------
+    Volume
+        The result. Nothing is computed until it is passed to `vp.run`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> from scipy.ndimage import maximum_filter
+    >>> image = np.random.default_rng(0).integers(0, 256, (8, 8), np.uint8)
+    >>> dilated = vp.map_blocks(image, "out.ome.zarr", fn=maximum_filter, kwargs={"size": 3}, halo=1, block=4)
+    >>> report = vp.run(dilated, workers=0, progress=False)
+    >>> np.array_equal(dilated.read(), maximum_filter(image, size=3))
+    True
     """
-    options = _Options(UserFunction("fn", fn, kwargs), halo, block, dtype, channels, needs, version)
-    return _MapBlocks(open(source), None if mask is None else open(mask), out, storage, options).result()
+    function = UserFunction("fn", fn, kwargs)
+    source = open(source)
+    operation = MapBlocks(
+        source,
+        out,
+        storage,
+        function=function,
+        halo=checks.per_axis("halo", halo, source.meta.spatial_axes, source),
+        block=block,
+        dtype=dtype,
+        channels=channels,
+        mask=None if mask is None else open(mask),
+        needs=needs,
+        version=version,
+    )
+    return operation.result()
 
 
-@dataclass(frozen=True)
-class _Options:
-    fn: UserFunction
-    halo: checks.PerAxis
-    block: checks.PerAxis | None
-    dtype: DTypeLike | None
-    channels: int | None
-    needs: str
-    version: object
+class MapBlocks(VolumeOperation):
+    """The operation behind `vp.map_blocks`.
 
+    It keeps the arguments, and works out the geometry anew whenever it is asked. The source may be the
+    result of another operation, such as `vp.fuse`, whose shape is not final until the run is under way.
+    """
 
-class _MapBlocks(VolumeOperation):
-    name = "map_blocks"
+    name = "map_blocks"  # stored in the output's manifest, so it must never change
 
     def __init__(
         self,
         source: Volume,
-        mask: Volume | None,
         out: str | os.PathLike[str],
         storage: Storage | None,
-        options: _Options,
+        *,
+        function: UserFunction,
+        halo: tuple[int, ...],
+        block: checks.PerAxis | None,
+        dtype: DTypeLike | None,
+        channels: int | None,
+        mask: Volume | None,
+        needs: str,
+        version: object,
     ) -> None:
+        # List every volume that is read, so that a run makes it first, and never overwrites it.
         super().__init__(out, storage, {"source": source, "mask": mask})
-        self.source, self.mask, self.options = source, mask, options
-        self.halo = checks.per_axis("halo", options.halo, source.meta.spatial_axes, source)
+        self.source = source
+        self.function = function
+        self.halo = halo
+        self.block = block
+        self.dtype = dtype
+        self.channels = channels
+        self.mask = mask
+        self.needs = needs
+        self.version = version
 
     def grid(self) -> Grid:
-        return grid_for(self.source, self.output, self.options.block, self.halo)
+        """Return the blocks: of the user's size, or of a default that suits the source and the output."""
+        return grid_for(self.source, self.output, self.block, self.halo)
 
     def levels(self) -> list[Meta]:
-        meta = derived_meta(self.source.meta, self.options.dtype, self.options.channels, None)
+        """Return the one level of the output, with chunks that no two blocks share."""
+        meta = derived_meta(self.source.meta, self.dtype, self.channels, None)
         return [self.output.fit(meta, self.grid().block)]
 
     def stages(self) -> list[Stage]:
-        return [_Map(self)]
+        return [MapStage(self)]
 
     def notes(self) -> list[str]:
         return mask_notes(self.mask, self.source)
 
 
-class _Map(Stage):
-    def __init__(self, operation: _MapBlocks) -> None:
-        self.options = operation.options
-        self.mask = None if operation.mask is None else Mask(operation.mask, operation.source)
-        self.reads_ahead = self.mask is None
+class MapStage(Stage):
+    """Calls the function on each block. `prepare` and `wanted` are needed only because of the mask."""
+
+    def __init__(self, operation: MapBlocks) -> None:
         super().__init__(
-            name="map",
+            name="map",  # stored in recipes, so it must never change
             inputs=[operation.source],
             outputs=[operation.volume()],
             grid=operation.grid(),
             halo=operation.halo,
-            needs=self.options.needs,
+            needs=operation.needs,
         )
+        self.function = operation.function
+        self.version = operation.version
+        self.mask = None if operation.mask is None else Mask(operation.mask, operation.source)
+        # Reading the next block in advance is wasted if the mask then turns out to exclude it.
+        self.reads_ahead = self.mask is None
 
     def recipe(self) -> dict[str, Any]:
-        return self.options.fn.recipe(self.options.version) | {"mask": self.mask and self.mask.volume}
+        """Return what decides the result, besides the inputs, block, halo and storage, which always count.
+
+        If any of it changes, the output is stale. Whatever is left out here can change without notice.
+        """
+        mask = None if self.mask is None else self.mask.volume
+        return self.function.recipe(self.version) | {"mask": mask}
 
     def prepare(self) -> None:
+        """On the driver, before the first block: create the output, and find the blocks inside the mask."""
         super().prepare()
-        if self.mask:
+        if self.mask is not None:
             self.mask.survey(self.grid, self.folder)
 
     def wanted(self) -> NDArray[np.bool_] | None:
+        """Return which blocks are inside the mask, or None to compute all. The others stay 0."""
         return surveyed(self.folder)
 
     def setup(self) -> Iterator[BlockFunction]:
-        def apply(block: Block) -> None:
-            inside = self.mask.read(block.time, block.write_roi) if self.mask else None
-            if inside is not None and not inside.any():
-                return
-            result = block.trim(self.options.fn(block.read(self.inputs[0]), block.crop))
-            if inside is not None:
-                result = np.where(inside, result, result.dtype.type(0))
-            block.write(self.outputs[0], result)
+        """Run once in each worker. Anything slow to load would be loaded here, before the `yield`."""
+        yield self._compute_block
 
-        yield apply
+    def _compute_block(self, block: Block) -> None:
+        """Read, compute and write one block. After a crash it may run again, and must write the same."""
+        inside = None if self.mask is None else self.mask.read(block.time, block.write_roi)
+        if inside is not None and not inside.any():  # only if the mask was too large for `prepare` to survey
+            return
+        with_halo = block.read(self.inputs[0])
+        result = block.trim(self.function(with_halo, block.crop))
+        if inside is not None:
+            result = np.where(inside, result, result.dtype.type(0))
+        block.write(self.outputs[0], result)

@@ -1,35 +1,48 @@
-"""A foreground mask of any resolution, seen on the grid of the volume that it masks."""
+"""A foreground mask of any resolution, seen on the grid of the volume that it masks.
+
+A stage with a mask calls `Mask.survey` once, to find the blocks that have any foreground, and skips the
+other blocks. Each remaining block then calls `Mask.read`.
+"""
 
 from __future__ import annotations
 
 import io
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
+from volproc.algorithms.boxes import box_of
+from volproc.algorithms.resampling.taps import TOLERANCE
 from volproc.errors import InputError
 from volproc.graph.block import read_region
 from volproc.graph.grid import Grid
 from volproc.graph.volume import Volume
 from volproc.storage.fs.atomic import write_bytes
+from volproc.storage.meta import Meta
 from volproc.storage.reader import Reader
 from volproc.storage.units import unit_ratio
 
 _SURVEY_LIMIT = 2**28  # voxels of a mask that the driver reads; with more, each block looks for itself
-_READ_LIMIT = 2**25
+_READ_LIMIT = 2**25  # voxels of a mask that are read at once
+_SURVEY_FILE = "wanted.npy"
+_BEYOND_MASK = -1
+
+Indices = NDArray[np.int64]  # of voxels along one axis
 
 
 class Mask:
-    """A source voxel is inside if the mask voxel that holds its centre is not 0."""
+    """The mask `volume`, laid over `source`.
+
+    A source voxel is inside if the mask voxel that holds its centre is not 0. If both volumes state a voxel
+    size, they are aligned in physical space. Otherwise the mask is stretched over the whole source.
+    """
 
     def __init__(self, volume: Volume, source: Volume) -> None:
-        self.volume = volume
-        self._reader: Reader | None = None
-        mask, meta = volume.meta, source.meta
+        mask = volume.meta
+        meta = source.meta
         if mask.spatial_axes != meta.spatial_axes or mask.n_channels > 1:
             raise InputError(
                 f"the mask has axes {mask.axes} and shape {mask.shape}, but needs one channel "
@@ -37,67 +50,86 @@ class Mask:
             )
         if mask.n_times not in (1, meta.n_times):
             raise InputError(f"the mask has {mask.n_times} time points, but {source} has {meta.n_times}")
-        ratio = unit_ratio(meta.unit, mask.unit)
-        self._nearest = []  # for each axis and source voxel: the mask voxel, or -1 beyond the mask
-        for axis, (n, m) in enumerate(zip(meta.spatial_shape, mask.spatial_shape, strict=True)):
-            if mask.calibrated and meta.calibrated:
-                centres = (meta.translation[axis] + np.arange(n) * meta.voxel_size[axis]) * ratio
-                at = np.floor((centres - mask.translation[axis]) / mask.voxel_size[axis] + 0.5 + 1e-6)
-            else:
-                at = (2 * np.arange(n) + 1) * m // (2 * n)
-            self._nearest.append(np.where((at >= 0) & (at < m), at, -1).astype(np.int64))
-        if any((nearest < 0).all() for nearest in self._nearest):
+        self.volume = volume
+        self._reader: Reader | None = None
+        self._mask_voxels = [_mask_voxels(mask, meta, axis) for axis in range(len(meta.spatial_axes))]
+        if any((voxels == _BEYOND_MASK).all() for voxels in self._mask_voxels):
             raise InputError(f"the mask lies wholly outside {source}; check voxel_size= and translation=")
 
     def read(self, time: int, roi: Roi) -> NDArray[np.bool_]:
-        """For each source voxel of `roi`, whether it is inside."""
-        picks = [nearest[b:e] for nearest, b, e in zip(self._nearest, roi.begin, roi.end, strict=True)]
+        """Return, for each source voxel of `roi`, whether it is inside."""
         inside = np.zeros(tuple(roi.shape), bool)
-        covered = [np.flatnonzero(pick >= 0) for pick in picks]
-        if all(len(part) for part in covered):
-            box = tuple(slice(part[0], part[-1] + 1) for part in covered)
-            inside[box] = self._sample(time, [pick[part] for pick, part in zip(picks, box, strict=True)])
+        covered_box = []  # the part of `roi` that the mask reaches
+        indices = []
+        for all_voxels, part in zip(self._mask_voxels, box_of(roi), strict=True):
+            voxels = all_voxels[part]
+            covered = np.flatnonzero(voxels != _BEYOND_MASK)
+            if len(covered) == 0:
+                return inside
+            covered_box.append(slice(covered[0], covered[-1] + 1))
+            indices.append(voxels[covered])
+        inside[tuple(covered_box)] = self._read_voxels(time, indices)
         return inside
 
     def survey(self, grid: Grid, folder: Path) -> None:
         """Store in `folder` which blocks hold a voxel that is inside, unless the mask is too large."""
-        meta = self.volume.meta
-        if math.prod(meta.shape) > _SURVEY_LIMIT:
+        mask = self.volume.meta
+        if math.prod(mask.shape) > _SURVEY_LIMIT:
             return
         wanted = np.zeros(grid.counts, bool)
-        for time in range(meta.n_times):
-            used = [np.unique(nearest[nearest >= 0]) for nearest in self._nearest]
-            inside = self._sample(time, used)
-            for axis, (nearest, size) in enumerate(zip(self._nearest, grid.block, strict=True)):
-                planes = []
-                for begin in range(0, len(nearest), size):
-                    picks = np.unique(nearest[begin : begin + size])
-                    planes.append(inside.take(np.searchsorted(used[axis], picks[picks >= 0]), axis).any(axis))
-                inside = np.stack(planes, axis)
-            wanted[time if meta.n_times > 1 else ...] = inside
-        np.save(buffer := io.BytesIO(), wanted.ravel())
-        write_bytes(folder / "wanted.npy", buffer.getvalue())
+        # A mask with a single time point serves for all the time points of the source.
+        wanted[...] = [self._blocks_inside(time, grid) for time in range(mask.n_times)]
+        buffer = io.BytesIO()
+        np.save(buffer, wanted.ravel())
+        write_bytes(folder / _SURVEY_FILE, buffer.getvalue())
 
-    def _sample(self, time: int, picks: list[NDArray[Any]]) -> NDArray[np.bool_]:
-        roi = Roi([int(p[0]) for p in picks], [int(p[-1] - p[0]) + 1 for p in picks])
-        axis = int(np.argmax(roi.shape))
-        if math.prod(roi.shape) > _READ_LIMIT:  # a mask much finer than the source
-            halves = np.split(picks[axis], [np.searchsorted(picks[axis], roi.center[axis])])
-            parts = [self._sample(time, [*picks[:axis], half, *picks[axis + 1 :]]) for half in halves]
-            return np.concatenate(parts, axis)
-        self._reader = self._reader or self.volume.source()
+    def _blocks_inside(self, time: int, grid: Grid) -> NDArray[np.bool_]:
+        """Return an array with one element for each block of a time point: whether any voxel is inside."""
+        used = [_distinct_in_mask(voxels) for voxels in self._mask_voxels]
+        inside = self._read_voxels(time, used)
+        # One axis after another, reduce the mask voxels under each row of blocks to a single plane.
+        for axis, side in enumerate(grid.block):
+            voxels = self._mask_voxels[axis]
+            planes = []
+            for start in range(0, len(voxels), side):
+                positions = np.searchsorted(used[axis], _distinct_in_mask(voxels[start : start + side]))
+                planes.append(inside.take(positions, axis).any(axis))
+            inside = np.stack(planes, axis)
+        return inside
+
+    def _read_voxels(self, time: int, indices: list[Indices]) -> NDArray[np.bool_]:
+        """Return whether the mask is not 0 at each combination of the sorted `indices` of its axes."""
+        begin = [int(along[0]) for along in indices]
+        shape = [int(along[-1] - along[0]) + 1 for along in indices]
+        roi = Roi(begin, shape)
+        if math.prod(shape) > _READ_LIMIT:  # the mask is much finer than the source
+            axis = int(np.argmax(shape))
+            middle = np.searchsorted(indices[axis], roi.center[axis])
+            halves = [
+                self._read_voxels(time, [*indices[:axis], half, *indices[axis + 1 :]])
+                for half in np.split(indices[axis], [middle])
+            ]
+            return np.concatenate(halves, axis)
+        if self._reader is None:
+            self._reader = self.volume.source()
         inside = read_region(self._reader, time, roi) != 0
-        for axis, pick in enumerate(picks):
-            inside = inside.take(pick - pick[0], axis)
+        for axis, along in enumerate(indices):
+            inside = inside.take(along - along[0], axis)
         return inside
 
 
+def surveyed(folder: Path) -> NDArray[np.bool_] | None:
+    """Return what `Mask.survey` stored in `folder`, as `Stage.wanted` returns it, or None if nothing is."""
+    path = folder / _SURVEY_FILE
+    return np.load(path) if path.exists() else None
+
+
 def mask_notes(mask: Volume | None, source: Volume) -> list[str]:
-    """A mask of the whole volume, given for a region of it, would be squeezed into that region."""
+    """Return a warning if a mask of a whole volume seems about to be squeezed into a region of it."""
     if mask is None or (mask.meta.calibrated and source.meta.calibrated):
         return []
-    cropped = [any(view.roi is not None for view in volume.views) for volume in (source, mask)]
-    if cropped != [True, False] or mask.meta.spatial_shape == source.meta.spatial_shape:
+    only_source_is_region = _is_region(source) and not _is_region(mask)
+    if not only_source_is_region or mask.meta.spatial_shape == source.meta.spatial_shape:
         return []
     return [
         f"the whole mask is stretched over the roi of {source}, since they do not both state a voxel size; "
@@ -105,7 +137,22 @@ def mask_notes(mask: Volume | None, source: Volume) -> list[str]:
     ]
 
 
-def surveyed(folder: Path) -> NDArray[np.bool_] | None:
-    """What `Mask.survey` stored in `folder`, for `Stage.wanted`."""
-    path = folder / "wanted.npy"
-    return np.load(path) if path.exists() else None
+def _is_region(volume: Volume) -> bool:
+    return any(view.roi is not None for view in volume.views)
+
+
+def _mask_voxels(mask: Meta, source: Meta, axis: int) -> Indices:
+    """Return, for each source voxel along `axis`, the mask voxel that holds its centre, or `_BEYOND_MASK`."""
+    length = source.spatial_shape[axis]
+    mask_length = mask.spatial_shape[axis]
+    if mask.calibrated and source.calibrated:
+        centres = source.translation[axis] + np.arange(length) * source.voxel_size[axis]
+        centres = centres * unit_ratio(source.unit, mask.unit)
+        voxels = np.floor((centres - mask.translation[axis]) / mask.voxel_size[axis] + 0.5 + TOLERANCE)
+    else:
+        voxels = (2 * np.arange(length) + 1) * mask_length // (2 * length)
+    return np.where((voxels >= 0) & (voxels < mask_length), voxels, _BEYOND_MASK).astype(np.int64)
+
+
+def _distinct_in_mask(voxels: Indices) -> Indices:
+    return np.unique(voxels[voxels != _BEYOND_MASK])

@@ -1,4 +1,4 @@
-"""Calling users' functions on blocks."""
+"""Calling a user's function on a block, and checking what it returns."""
 
 from __future__ import annotations
 
@@ -9,36 +9,44 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from volproc.algorithms.boxes import Box, shape_of
 from volproc.errors import InputError, VolprocError
 
 
 class UserFunction:
-    """A callable and its keyword arguments. If it has a parameter `crop`, it gets the slices it covers."""
+    """A user's function from an array to an array, with its keyword arguments.
+
+    If the function has a parameter `crop`, it is also given the box of the volume that the array covers.
+    `role` is what messages call the function, such as "fn" or "model".
+    """
 
     def __init__(self, role: str, function: Callable[..., Any], kwargs: Mapping[str, Any] | None = None):
         if not callable(function):
             raise InputError(f"{role} must be callable, not {function!r}")
         if not isinstance(kwargs, Mapping | None):
             raise InputError(f"the keyword arguments of {role} must be a dict, not {kwargs!r}")
-        self.role, self.function, self.kwargs = role, function, dict(kwargs or {})
+        self.role = role
+        self.function = function
+        self.kwargs = dict(kwargs or {})
         try:
             signature = inspect.signature(function)
-        except (TypeError, ValueError):  # compiled functions may have none
+        except (TypeError, ValueError):  # a compiled function may have no signature
             self._takes_crop = False
             return
         self._takes_crop = "crop" in signature.parameters and "crop" not in self.kwargs
         try:
-            signature.bind(None, **self.kwargs, **({"crop": None} if self._takes_crop else {}))
+            signature.bind(None, **self._keywords(crop=()))
         except TypeError as error:
             raise InputError(f"{role} cannot be called with a block and {self.kwargs}: {error}") from None
 
-    def __call__(self, data: NDArray[Any], crop: tuple[slice, ...]) -> NDArray[Any]:
-        """The function's result, which must have the spatial shape of `crop`."""
-        returned = self.function(data, **self.kwargs, **({"crop": crop} if self._takes_crop else {}))
+    def __call__(self, data: NDArray[Any], crop: Box) -> NDArray[Any]:
+        """Call the function, and return its result. Raise unless that has the spatial shape of `crop`."""
+        returned = self.function(data, **self._keywords(crop))
         if returned is None or isinstance(returned, tuple):
             raise VolprocError(f"{self.role} returned a {type(returned).__name__}, but must return one array")
-        result, shape = np.asarray(returned), tuple(part.stop - part.start for part in crop)
-        if result.shape[-len(shape) :] != shape or result.ndim > len(shape) + 1:
+        result = np.asarray(returned)
+        spatial_shape = shape_of(crop)
+        if spatial_shape not in (result.shape, result.shape[1:]):  # a channel axis may come first
             raise VolprocError(
                 f"{self.role} returned shape {result.shape} for a block of shape {data.shape}; "
                 "it must keep the spatial shape, halo included"
@@ -46,6 +54,14 @@ class UserFunction:
         return result
 
     def recipe(self, version: object = None) -> dict[str, Any]:
-        """For `Stage.recipe`. A `version` stands for the code and what it captures."""
-        code = {"function": self.function} if version is None else {"version": version}
-        return code | ({"kwargs": self.kwargs} if self.kwargs else {})
+        """Return the function's part of a stage's recipe.
+
+        If the user gave a `version`, it replaces the function's code and the values that the code captures.
+        """
+        recipe: dict[str, Any] = {"function": self.function} if version is None else {"version": version}
+        if self.kwargs:
+            recipe["kwargs"] = self.kwargs
+        return recipe
+
+    def _keywords(self, crop: Box) -> dict[str, Any]:
+        return self.kwargs | {"crop": crop} if self._takes_crop else self.kwargs

@@ -1,4 +1,4 @@
-"""Voxels on one grid from voxels on another, in bounded memory however much finer the source is.
+"""Compute target voxels from a source in bounded memory, however much finer the source is.
 
 Arrays are `c, (z,) y, x`. A NaN has no weight, so it never spreads.
 """
@@ -14,216 +14,177 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volproc.algorithms.boxes import Box
-from volproc.algorithms.resampling.taps import Taps, taps_for
-from volproc.algorithms.runs import ranked
+from volproc.algorithms.resampling import reductions
+from volproc.algorithms.resampling.taps import Taps
 
-AVERAGING = ("linear", "mean", "gaussian")
-PIECE_VOXELS = 2**24
-Read = Callable[[Box], NDArray[Any]]
+AVERAGING = ("linear", "mean", "gaussian")  # the methods that make values which the source does not hold
+MAX_READ_VOXELS = 2**24
+_MODE_COST = 4  # ranking the values of an array takes several times the array's memory
+
+ReadBox = Callable[[Box], NDArray[Any]]  # returns a spatial box of the source, with a leading channel axis
 
 
 class Resampler:
-    """Applies taps to a source that `read` hands out box by box.
+    """Call it with the taps of each spatial axis to get the target voxels.
 
-    `dtype` is that of the result: the source's, or float64 to keep averages unrounded.
-    `nans` counts the NaNs met, each once over all the parts of one set of taps.
-    `shortcut` makes the target voxels from the span of their taps, where the caller knows a quicker way.
+    Parameters
+    ----------
+    read : callable
+        Returns a box of the source.
+    method : str
+        The method that the taps were made for.
+    dtype : numpy.dtype
+        The type of the result: that of the source, or float64 to keep averages unrounded.
+    channels : int
+        The number of channels that `read` returns.
+    chunks : sequence of int, optional
+        The chunks of the source. A chunk that holds no tap is not read.
+    shortcut : callable, optional
+        Makes the target voxels from the box that their taps span, if the caller knows a quicker way.
+    limit : int
+        The most voxels to read at once, over all channels.
+
+    Attributes
+    ----------
+    nans : int
+        How many of the source voxels used so far were NaN. If one set of taps is shared out among several
+        calls or resamplers, each NaN is counted only once.
     """
 
     def __init__(
         self,
-        read: Read,
+        read: ReadBox,
         method: str,
         dtype: np.dtype[Any],
         *,
         channels: int = 1,
         chunks: Sequence[int] | None = None,
         shortcut: Callable[[NDArray[Any]], NDArray[Any]] | None = None,
-        limit: int = PIECE_VOXELS,
+        limit: int = MAX_READ_VOXELS,
     ) -> None:
-        self._read, self._method, self._dtype = read, method, dtype
-        self._channels, self._chunks, self._shortcut = channels, chunks, shortcut
-        # Ranking values takes several times their size.
-        self._limit = max(limit // channels // (4 if method == "mode" else 1), 1)
+        self._read = read
+        self._method = method
+        self._dtype = dtype
+        self._channels = channels
+        self._chunks = chunks
+        self._shortcut = shortcut
+        cost = _MODE_COST if method == "mode" else 1
+        self._limit = max(limit // channels // cost, 1)
         self.nans = 0
 
     def __call__(self, taps: Sequence[Taps]) -> NDArray[Any]:
         out = np.empty((self._channels, *map(len, taps)), self._dtype)
-        for box, part in _pieces(taps, self._limit, self._chunks):
-            piece = self._piece(part) if _size(part) <= self._limit else self._voxel(part)
-            if piece.shape == out.shape:
-                return piece.astype(self._dtype, copy=False)
-            out[(..., *box)] = piece
+        for box, box_taps in _split_target(taps, self._limit, self._chunks):
+            if _voxels_spanned(box_taps) <= self._limit:
+                values = self._resample_box(box_taps)
+            else:
+                values = self._resample_huge_voxel(box_taps)
+            if values.shape == out.shape:  # the only box, which need not be copied
+                return values.astype(self._dtype, copy=False)
+            out[(..., *box)] = values
         return out
 
-    def _fetch(self, taps: Sequence[Taps]) -> tuple[NDArray[Any], list[Taps], NDArray[np.bool_] | None]:
-        """The span of `taps`, the taps within it, and where it is NaN if anywhere."""
-        data, local = self._read(tuple(axis.span for axis in taps)), [axis.local() for axis in taps]
-        if data.dtype.kind != "f" or not (missing := np.isnan(data)).any():
-            return data, local, None
-        self.nans += int(np.count_nonzero(_take(missing, [axis.owned() for axis in local])))
-        return data, local, missing
+    def _read_span(self, taps: Sequence[Taps]) -> tuple[NDArray[Any], list[Taps], NDArray[np.bool_] | None]:
+        """Read the box that `taps` span, and count its NaNs.
 
-    def _piece(self, taps: Sequence[Taps]) -> NDArray[Any]:
-        data, taps, missing = self._fetch(taps)
-        if all((axis.stop - axis.first == 1).all() for axis in taps):
-            return _take(data, [axis.first for axis in taps])
+        Return the voxels, the taps as indices into them, and which voxels are NaN, or None if none is.
+        """
+        data = self._read(tuple(along.span for along in taps))
+        relative = [along.relative_to_span() for along in taps]
+        if data.dtype.kind != "f":
+            return data, relative, None
+        is_nan = np.isnan(data)
+        if not is_nan.any():
+            return data, relative, None
+        not_yet_counted = reductions.take_voxels(is_nan, [along.new_voxels() for along in relative])
+        self.nans += int(np.count_nonzero(not_yet_counted))
+        return data, relative, is_nan
+
+    def _resample_box(self, taps: Sequence[Taps]) -> NDArray[Any]:
+        """Return a box of target voxels whose source voxels can be read at once."""
+        data, taps, is_nan = self._read_span(taps)
+        has_one_tap_each = all((along.stop - along.first == 1).all() for along in taps)
+        if has_one_tap_each:
+            return reductions.take_voxels(data, [along.first for along in taps])
         if self._shortcut is not None:
             return self._shortcut(data)
         if self._method == "mode":
-            return np.stack([_mode(channel, taps) for channel in data])
+            return reductions.mode(data, taps)
         if self._method not in AVERAGING:
-            return _extreme(data, taps, self._method)
-        if missing is None:
-            return _weigh(data, taps, self._dtype)
-        total, weight = _sums(data, taps, missing)
-        if self._method == "linear":  # a hole keeps its size, where filling it would invent values
-            weight[_take(missing, [axis.first + (axis.weights[:, 0] <= 0.5) for axis in taps])] = 0
-        return _quotient(total, weight)
+            return reductions.extreme(data, taps, self._method)
+        if is_nan is None:
+            return reductions.weighted_sum(data, taps, self._dtype)
+        total, weight = reductions.sums_without_nans(data, taps, is_nan)
+        if self._method == "linear":
+            # Filling a hole would invent values, so a voxel is NaN if its nearest source voxel is.
+            nearest = [along.first + (along.weights[:, 0] <= 0.5) for along in taps]
+            weight[reductions.take_voxels(is_nan, nearest)] = 0
+        return reductions.mean_or_nan(total, weight)
 
-    def _voxel(self, taps: Sequence[Taps]) -> NDArray[Any]:
-        """One target voxel whose source voxels do not fit in memory together."""
-        parts = map(self._fetch, _shares(list(taps), self._limit))
+    def _resample_huge_voxel(self, taps: Sequence[Taps]) -> NDArray[Any]:
+        """Return a single target voxel whose source voxels are too many to read at once."""
+        parts = map(self._read_span, _split_source(list(taps), self._limit))
         if self._method == "mode":
-            return _streamed_mode(parts).reshape(-1, *map(len, taps))
+            modes = reductions.mode_of_parts((data, relative) for data, relative, _ in parts)
+            return modes.reshape(-1, *map(len, taps))
         if self._method not in AVERAGING:
-            extremes = (_extreme(data, local, self._method) for data, local, _ in parts)
-            return functools.reduce(_PICK[self._method], extremes)
-        total, weight = functools.reduce(np.add, (np.stack(_sums(*part)) for part in parts))
-        return _rounded(_quotient(total, weight), self._dtype)
+            extremes = (reductions.extreme(data, relative, self._method) for data, relative, _ in parts)
+            return functools.reduce(reductions.EXTREMES[self._method], extremes)
+        sums = (np.stack(reductions.sums_without_nans(*part)) for part in parts)
+        total, weight = functools.reduce(np.add, sums)
+        return reductions.round_to(reductions.mean_or_nan(total, weight), self._dtype)
 
 
-def _pieces(
+def _split_target(
     taps: Sequence[Taps], limit: int, chunks: Sequence[int] | None
 ) -> Iterator[tuple[Box, list[Taps]]]:
-    """Boxes of target voxels, with their taps, that span at most `limit` source voxels or are one voxel.
+    """Divide the target voxels into boxes, and yield each box with its taps.
 
-    None spans a chunk of the source that it does not need.
+    A box spans at most `limit` source voxels, unless it is a single target voxel. It never spans a chunk of
+    the source that it does not need.
     """
-    waiting = [tuple(slice(0, len(axis)) for axis in taps)]
+    waiting = [tuple(slice(0, len(along)) for along in taps)]
     while waiting:
         box = waiting.pop()
-        part = [axis[span] for axis, span in zip(taps, box, strict=True)]
-        cut = _cut(part, limit, chunks)
+        box_taps = [along[part] for along, part in zip(taps, box, strict=True)]
+        cut = _where_to_cut(box_taps, limit, chunks)
         if cut is None:
-            yield box, part
+            yield box, box_taps
             continue
-        axis, at = cut[0], box[cut[0]].start + cut[1]
-        for half in (slice(at, box[axis].stop), slice(box[axis].start, at)):
+        axis, offset = cut
+        middle = box[axis].start + offset
+        for half in (slice(middle, box[axis].stop), slice(box[axis].start, middle)):
             waiting.append((*box[:axis], half, *box[axis + 1 :]))
 
 
-def _cut(taps: Sequence[Taps], limit: int, chunks: Sequence[int] | None) -> tuple[int, int] | None:
-    """The axis along which to divide a box, and the target voxel at which."""
-    for index, (axis, chunk) in enumerate(zip(taps, chunks or (), strict=False)):
-        gaps = np.flatnonzero(axis.first[1:] // chunk > (axis.stop[:-1] - 1) // chunk + 1)
-        if len(gaps):
-            return index, int(gaps[len(gaps) // 2]) + 1
-    long = [index for index, axis in enumerate(taps) if len(axis) > 1]
-    if _size(taps) <= limit or not long:
+def _where_to_cut(taps: Sequence[Taps], limit: int, chunks: Sequence[int] | None) -> tuple[int, int] | None:
+    """Return the axis and the target voxel at which to cut a box in two, or None to leave it whole."""
+    for axis, chunk in enumerate(chunks or ()):
+        first_chunk = taps[axis].first // chunk
+        last_chunk = (taps[axis].stop - 1) // chunk
+        before_unused_chunk = np.flatnonzero(first_chunk[1:] > last_chunk[:-1] + 1)
+        if len(before_unused_chunk):
+            return axis, int(before_unused_chunk[len(before_unused_chunk) // 2]) + 1
+    divisible = [axis for axis, along in enumerate(taps) if len(along) > 1]
+    if _voxels_spanned(taps) <= limit or not divisible:
         return None
-    index = max(long, key=lambda a: _size([taps[a]]) / (chunks[a] if chunks else 1))
-    return index, len(taps[index]) // 2
+
+    def chunks_spanned(axis: int) -> float:
+        return taps[axis].span_length / (chunks[axis] if chunks else 1)
+
+    axis = max(divisible, key=chunks_spanned)
+    return axis, len(taps[axis]) // 2
 
 
-def _shares(taps: list[Taps], limit: int) -> Iterator[list[Taps]]:
-    if _size(taps) <= limit:
+def _split_source(taps: list[Taps], limit: int) -> Iterator[list[Taps]]:
+    """Divide the taps of a single target voxel into parts that span at most `limit` source voxels."""
+    if _voxels_spanned(taps) <= limit:
         yield taps
         return
-    index = max(range(len(taps)), key=lambda a: _size([taps[a]]))
-    for half in taps[index].halves():
-        yield from _shares([*taps[:index], half, *taps[index + 1 :]], limit)
+    longest = max(range(len(taps)), key=lambda axis: taps[axis].span_length)
+    for half in taps[longest].halves():
+        yield from _split_source([*taps[:longest], half, *taps[longest + 1 :]], limit)
 
 
-def _size(taps: Sequence[Taps]) -> int:
-    return math.prod(axis.span.stop - axis.span.start for axis in taps)
-
-
-def _take(data: NDArray[Any], picks: Sequence[NDArray[np.int64]]) -> NDArray[Any]:
-    for axis, pick in enumerate(picks, 1):
-        if not np.array_equal(pick, np.arange(data.shape[axis])):
-            data = data.take(pick, axis)
-    return data
-
-
-_PICK: dict[str, Any] = {"max": np.fmax, "min": np.fmin}
-
-
-def _extreme(data: NDArray[Any], taps: Sequence[Taps], method: str) -> NDArray[Any]:
-    for index, axis in enumerate(taps, 1):
-        found = data.take(axis.first, index)
-        for tap in range(1, int((axis.stop - axis.first).max())):
-            _PICK[method](found, data.take(np.minimum(axis.first + tap, axis.stop - 1), index), out=found)
-        data = found
-    return data
-
-
-def _kernel_axes(taps: Sequence[Taps]) -> list[Any]:
-    padded = [taps_for("nearest", np.zeros(1), 1, 1), *taps][-3:]
-    return [(a.first.astype(np.uint32), a.stop.astype(np.uint32), a.weights.copy()) for a in padded]
-
-
-def _as_3d(data: NDArray[Any]) -> NDArray[Any]:
-    return data.reshape(-1, *data.shape[-2:])
-
-
-def _weigh(data: NDArray[Any], taps: Sequence[Taps], dtype: np.dtype[Any]) -> NDArray[Any]:
-    from volproc.algorithms.resampling.tap_kernels import weigh
-
-    if dtype.name in ("bool", "float16", "int64", "uint64"):  # which the kernel cannot store, or not safely
-        return _rounded(_weigh(data, taps, np.dtype(float)), dtype)
-    if data.dtype.name in ("bool", "float16"):
-        data = data.astype(np.float32)
-    out, axes = np.empty((len(data), *map(len, taps)), dtype), _kernel_axes(taps)
-    for channel, result in zip(np.require(data, requirements=["C", "W"]), out, strict=True):
-        weigh(_as_3d(channel), axes[0], axes[1], axes[2], dtype.kind != "f", _as_3d(result))
-    return out
-
-
-def _sums(
-    data: NDArray[Any], taps: Sequence[Taps], missing: NDArray[np.bool_] | None
-) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The weighted sum of the values that are not NaN, and the sum of their weights."""
-    if missing is None:
-        total = _weigh(data, taps, np.dtype(float))
-        shares = [axis.weights[0, : axis.stop[0] - axis.first[0]].sum() for axis in taps]
-        return total, np.full_like(total, math.prod(shares))
-    present = (~missing).astype(data.dtype)
-    return _weigh(np.where(missing, 0, data), taps, np.dtype(float)), _weigh(present, taps, np.dtype(float))
-
-
-def _quotient(total: NDArray[Any], weight: NDArray[Any]) -> NDArray[Any]:
-    return np.divide(total, weight, out=np.full_like(total, np.nan), where=weight > 0)
-
-
-def _rounded(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    if dtype.kind == "f":
-        return values.astype(dtype, copy=False)
-    if dtype.kind != "b":  # as a float, the largest 64-bit integer is one too large
-        values = np.minimum(values, np.nextafter(float(np.iinfo(dtype).max), 0))
-    return np.rint(values).astype(dtype)
-
-
-def _mode(data: NDArray[Any], taps: Sequence[Taps]) -> NDArray[Any]:
-    from volproc.algorithms.resampling.tap_kernels import vote
-
-    values, ranks = ranked(data)
-    winners, axes = np.empty(tuple(map(len, taps)), np.int32), _kernel_axes(taps)
-    vote(_as_3d(ranks), int((values == values).sum()), axes[0], axes[1], axes[2], _as_3d(winners))
-    return values[winners]
-
-
-def _streamed_mode(parts: Iterator[tuple[NDArray[Any], list[Taps], Any]]) -> NDArray[Any]:
-    from volproc.algorithms.resampling.tap_kernels import TIE
-
-    tallies: dict[int, tuple[NDArray[Any], NDArray[Any]]] = {}
-    for data, taps, _ in parts:
-        weights = functools.reduce(np.multiply.outer, [axis.weights[0, : axis.stop[0]] for axis in taps])
-        for channel, voxels in enumerate(data):
-            values, ranks = ranked(voxels)
-            tally: NDArray[Any] = np.bincount(ranks.ravel(), weights.ravel())
-            if channel in tallies:
-                values, places = np.unique(np.append(tallies[channel][0], values), return_inverse=True)
-                tally = np.bincount(places, np.append(tallies[channel][1], tally))
-            tallies[channel] = values, np.where(values == values, tally, 0)
-    return np.array([values[np.argmax(tally >= tally.max() * TIE)] for values, tally in tallies.values()])
+def _voxels_spanned(taps: Sequence[Taps]) -> int:
+    return math.prod(along.span_length for along in taps)

@@ -6,8 +6,10 @@ from typing import Any
 
 import click
 
-from volproc.cli.options import Command, channel_value, source_options
+from volproc.cli.options import INTS, Command, channel_value, source_options
 from volproc.cli.running import run_options
+
+_LABELS_ONLY = ("channel", "axes", "labels", "pattern")  # flags that do not apply to the intensity
 
 
 @click.command()
@@ -19,6 +21,7 @@ from volproc.cli.running import run_options
 )
 @click.option("--intensity-level", type=int, help="Its level.  [default: that of the labels]")
 @click.option("--intensity-axes", help="Its axes as stored, such as yxc.")
+@click.option("--block", type=INTS, help="The block, in voxels.")
 @source_options
 @run_options
 def measure(
@@ -28,6 +31,7 @@ def measure(
     intensity_channel: int | str | None,
     intensity_level: int | None,
     intensity_axes: str | None,
+    block: int | tuple[int, ...] | None,
     opening: dict[str, Any],
     runner: Command,
 ) -> None:
@@ -37,12 +41,12 @@ def measure(
     """
     import volproc as vp
 
-    own: dict[str, Any] = {"channel": intensity_channel, "level": intensity_level, "axes": intensity_axes}
-    own = {key: value for key, value in own.items() if value is not None}
-    if own and intensity is None:
-        raise click.UsageError(f"--intensity-{next(iter(own))} needs --intensity.")
-    shared = {
-        key: value for key, value in opening.items() if key not in ("channel", "axes", "labels", "pattern")
-    }
-    image = None if intensity is None else vp.open(intensity, **shared | own)
-    runner(vp.measure(vp.open(source, **opening), out, intensity=image))
+    flags: dict[str, Any] = {"channel": intensity_channel, "level": intensity_level, "axes": intensity_axes}
+    intensity_opening = {key: value for key, value in flags.items() if value is not None}
+    image = None
+    if intensity is not None:
+        shared = {key: value for key, value in opening.items() if key not in _LABELS_ONLY}
+        image = vp.open(intensity, **(shared | intensity_opening))
+    elif intensity_opening:
+        raise click.UsageError(f"--intensity-{next(iter(intensity_opening))} needs --intensity.")
+    runner(vp.measure(vp.open(source, **opening), out, intensity=image, block=block))

@@ -26,7 +26,13 @@ from volproc.cli.running import run_options
     help="[default: mode for labels, mean for images]",
 )
 @click.option("--min-length", type=int, help="Stop before an axis would be halved to fewer voxels.")
-@click.option("--align", type=click.Choice(["corner", "world"]), help="world: as funlib lines levels up.")
+@click.option(
+    "--align",
+    type=click.Choice(["corner", "world"]),
+    help="corner: all levels begin at the same corner. world: each level lies on the grid of its own "
+    "voxel size, as funlib expects.  [default: corner]",
+)
+@click.option("--block", type=INTS, help="The block, in voxels of the finest level that a stage writes.")
 @source_options
 @storage_options
 @run_options
@@ -41,5 +47,6 @@ def pyramid(
     """Write IN and its coarser levels to OUT. Without OUT, add the levels to IN."""
     import volproc as vp
 
-    steps = [INTS(step) for given in factors for step in given.replace(";", " ").split()]
+    # One flag may hold several steps, with semicolons or spaces between them.
+    steps = [INTS(step) for step in " ".join(factors).replace(";", " ").split()]
     runner(vp.pyramid(vp.open(source, **opening), out, factors=steps or None, **options))

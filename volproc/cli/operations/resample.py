@@ -11,20 +11,22 @@ from volproc.cli.running import run_options
 
 
 def _number(text: str) -> float:
-    """An int where possible, since a float would round a 64-bit id."""
+    """Parse a number, as an int if possible, since a float would round a 64-bit id."""
     try:
         return int(text)
     except ValueError:
         return float(text)
 
 
-def _unprefixed(**given: Any) -> dict[str, Any]:
+def _open_arguments(**given: Any) -> dict[str, Any]:
+    """Return the values of the --source-... or --like-... flags as keyword arguments for `vp.open`."""
     return {key.removeprefix("source_").removeprefix("like_"): value for key, value in given.items()}
 
 
+# --voxel-size and --translation describe the target here, so the flags for the input have a prefix.
 _source_options = gathered(
     "opening",
-    _unprefixed,
+    _open_arguments,
     *SELECTION,
     click.Option(
         ["--source-voxel-size"], type=FLOATS, help="The input's voxel size, in place of the file's."
@@ -34,7 +36,7 @@ _source_options = gathered(
 )
 _like_options = gathered(
     "like_opening",
-    _unprefixed,
+    _open_arguments,
     click.Option(["--like-level"], type=int, help="Take the grid of this level of the reference."),
     click.Option(
         ["--like-voxel-size"], type=FLOATS, help="The reference's voxel size, in place of the file's."
@@ -58,6 +60,7 @@ _like_options = gathered(
 @click.option("--threshold", type=float, help="Store 1 where the interpolated value is above this, else 0.")
 @click.option("--fill", type=_number, default="0", metavar="NUMBER", help="The value outside the input.")
 @click.option("--align", type=click.Choice(["physical", "center"]), help="center: pad or crop, never scale.")
+@click.option("--block", type=INTS, help="The block, in voxels of the target.")
 @_source_options
 @storage_options
 @run_options
@@ -75,6 +78,7 @@ def resample(
 
     if like_opening and like is None:
         raise click.UsageError("--like-level and --like-voxel-size need --like.")
+    # --unit is the unit of the numbers that the user gave, and must not convert the reference's own.
     unit = opening.get("unit") if "voxel_size" in like_opening else None
     reference = None if like is None else vp.open(like, unit=unit, **like_opening)
     runner(vp.resample(vp.open(source, **opening), out, like=reference, **options))

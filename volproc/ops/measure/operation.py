@@ -1,60 +1,113 @@
-"""A table of the objects in a label volume."""
+"""`vp.measure`, its operation and its stage."""
 
 from __future__ import annotations
 
 import itertools
-import math
 import os
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from volproc.algorithms.measuring import Tally, as_ids, merged, tally
+from volproc import checks
+from volproc.algorithms.measuring import as_ids, merge_tallies, tally_block
 from volproc.errors import InputError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid, default_block
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, open
 from volproc.ledger import BlockRecord
+from volproc.ops.measure.columns import channel_suffixes, empty_tally, table_columns
 from volproc.ops.measure.table import Table, TableOperation
 from volproc.storage.meta import Meta
 from volproc.storage.units import unit_ratio
+from volproc.text import counted
 
-_SAME_PLACE = 0.1  # of a voxel, anywhere in the volume; files round their voxel sizes
-_SAMPLE = 64  # voxels along each axis, of labels stored as floats
+_MAX_SHIFT = 0.1  # voxels between labels and intensity, anywhere in the volume; files round their voxel sizes
+_SAMPLE_SIDE = 64  # voxels along each axis of the sample that is checked if the labels are floats
 
 
-def measure(labels: Any, out: str | os.PathLike[str], *, intensity: Any = None) -> Table:
-    """Tabulate the size, place and brightness of each object: each value but 0, at each time point.
+def measure(
+    labels: Any, out: str | os.PathLike[str], *, intensity: Any = None, block: checks.PerAxis | None = None
+) -> Table:
+    """Make a table of the size, position and brightness of each object in a label volume.
+
+    An object is all the voxels of one value other than 0 at one time point, whether connected or not.
 
     Parameters
     ----------
-    out
-        A .parquet or .csv file.
-    intensity
-        An image on the grid of `labels`. Each channel gets its mean, min, max and std in each object.
+    labels : path, array or Volume
+        The labels, with one channel: anything that `vp.open` takes.
+    out : path
+        The table's file, which must end in .parquet or .csv.
+    intensity : path, array or Volume, optional
+        An image on the grid of `labels`. The table gets the mean, minimum, maximum and standard deviation
+        of each of its channels in each object.
+    block : int or sequence of int, optional
+        The spatial voxels that a worker reads at a time. The default suits the chunks of `labels`.
+
+    Returns
+    -------
+    Table
+        The table. Nothing is computed until it is passed to `vp.run`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> labels = np.array([[1, 1, 0], [0, 2, 2]], np.uint8)
+    >>> image = np.array([[10, 20, 0], [0, 5, 6]], np.uint8)
+    >>> table = vp.measure(labels, "objects.csv", intensity=image)
+    >>> report = vp.run(table, workers=0, progress=False)
+    >>> table.read()[["label", "centroid_x", "mean_intensity"]]
+       label  centroid_x  mean_intensity
+    0      1         0.5            15.0
+    1      2         1.5             5.5
     """
-    operation = _Measure(open(labels), None if intensity is None else open(intensity), out)
-    operation.stages()
+    labels = open(labels)
+    if intensity is not None:
+        intensity = open(intensity)
+    if block is not None:
+        block = checks.per_axis("block", block, labels.meta.spatial_axes, labels, minimum=1)
+    operation = Measure(labels, intensity, out, block)
+    operation.stages()  # raises now, and not in the run, if the inputs do not fit each other
     return Table(operation)
 
 
-class _Measure(TableOperation):
+class Measure(TableOperation):
+    """The operation behind `vp.measure`. Its stage writes no voxels; `finish` writes the whole table."""
+
     name = "measure"
 
-    def __init__(self, labels: Volume, intensity: Volume | None, out: str | os.PathLike[str]) -> None:
+    def __init__(
+        self,
+        labels: Volume,
+        intensity: Volume | None,
+        out: str | os.PathLike[str],
+        block: tuple[int, ...] | None,
+    ) -> None:
         super().__init__(out, {"labels": labels, "intensity": intensity})
-        self.labels, self.intensity = labels, intensity
         if labels.meta.n_channels > 1:
             raise InputError(f"{labels} has {labels.meta.n_channels} channels; pick the labels with channel=")
+        self.labels = labels
+        self.intensity = intensity
+        self.block = block
+
+    @property
+    def intensity_meta(self) -> Meta | None:
+        return None if self.intensity is None else self.intensity.meta
+
+    def column_types(self) -> dict[str, np.dtype[Any]]:
+        tally = empty_tally(self.labels.meta, self.intensity_meta)
+        columns = table_columns(tally, self.labels.meta, self.intensity_meta)
+        return {name: column.dtype for name, column in columns.items()}
 
     def preflight(self) -> None:
+        # Floats are often an image that was given by mistake. A sample shows that before any worker starts.
         meta = self.labels.meta
-        if meta.dtype.kind == "f" and self.labels.operation is None:  # often an image given by mistake
-            as_ids(self.labels[tuple(slice(n // 2, n // 2 + _SAMPLE) for n in meta.shape)])
+        if meta.dtype.kind == "f" and self.labels.operation is None:
+            sample = tuple(slice(length // 2, length // 2 + _SAMPLE_SIDE) for length in meta.shape)
+            as_ids(self.labels[sample])
 
     def notes(self) -> list[str]:
         if self.intensity is None or self.labels.meta.calibrated or not self.intensity.meta.calibrated:
@@ -65,107 +118,79 @@ class _Measure(TableOperation):
 
     def stages(self) -> list[Stage]:
         if self.intensity is not None:
-            _require_same_grid(self.labels, self.intensity)
-        return [_Tally([self.labels] if self.intensity is None else [self.labels, self.intensity])]
+            _check_same_grid(self.labels, self.intensity)
+        return [MeasureStage(self.labels, self.intensity, self.block or default_block(self.labels.meta))]
 
     def finish(self, stages: Sequence[Stage]) -> list[str]:
-        found = merged(itertools.chain([self._nothing()], (record for _, record in stages[0].records())))
-        self.write(self._columns(found), self.labels.unit)
-        findings = [f"{len(found['label']):,} object{'s' * (len(found['label']) != 1)}"]
-        if "max" in found and (spoilt := np.isnan(found["max"]).any(axis=1).sum()):
+        labels = self.labels.meta
+        block_tallies = (record for _, record in stages[0].records())
+        # The empty tally gives the table its columns even if no block holds an object.
+        tally = merge_tallies(itertools.chain([empty_tally(labels, self.intensity_meta)], block_tallies))
+        self.write(table_columns(tally, labels, self.intensity_meta), labels.unit)
+
+        findings = [counted(len(tally["label"]), "object")]
+        with_nan = 0 if self.intensity is None else np.isnan(tally["max"]).any(axis=1).sum()
+        if with_nan:
             findings.append(
-                f"{spoilt:,} of them hold a NaN of {self.intensity}, so their intensities are NaN"
+                f"{with_nan:,} of them hold a NaN of {self.intensity}, so their intensities are NaN"
             )
         return findings
 
-    def dtypes(self) -> dict[str, np.dtype[Any]]:
-        return {name: column.dtype for name, column in self._columns(self._nothing()).items()}
 
-    def _nothing(self) -> Tally:
-        """The tally of no objects."""
-        voxel = (1,) * len(self.labels.meta.spatial_shape)
-        meta = self.intensity.meta if self.intensity else None
-        image = None if meta is None else np.zeros((meta.n_channels, *voxel), meta.dtype)
-        return tally(np.zeros(voxel, self.labels.dtype), voxel, 0, image)
+class MeasureStage(Stage):
+    """Returns the tally of each block as the block's record, which the ledger keeps."""
 
-    def _columns(self, found: Tally) -> dict[str, NDArray[Any]]:
-        meta, voxels = self.labels.meta, found["voxels"]
-        columns = {"label": found["label"], "voxels": voxels, "volume": voxels * math.prod(meta.voxel_size)}
-        centroid = found["moment"] / voxels[:, None] * meta.voxel_size + meta.translation
-        for name, values in (("centroid", centroid), ("start", found["start"]), ("stop", found["stop"])):
-            columns |= {f"{name}_{axis}": values[:, i] for i, axis in enumerate(meta.spatial_axes)}
-        columns["touches_border"] = ((found["start"] == 0) | (found["stop"] == meta.spatial_shape)).any(
-            axis=1
-        )
-        if "t" in meta.axes:
-            columns["t"] = found["t"]
-        for channel, suffix in enumerate(_suffixes(self.intensity.meta) if self.intensity else ()):
-            # Parquet's readers are unsure of float16, and a bool has no use as a brightness.
-            exact = np.promote_types(
-                found["min"].dtype, np.float32 if found["min"].dtype.kind == "f" else "u1"
-            )
-            columns |= {
-                f"mean_intensity{suffix}": found["sum"][:, channel] / voxels,
-                f"min_intensity{suffix}": found["min"][:, channel].astype(exact),
-                f"max_intensity{suffix}": found["max"][:, channel].astype(exact),
-                f"std_intensity{suffix}": np.sqrt(found["spread"][:, channel] / voxels),
-            }
-        return columns
-
-
-class _Tally(Stage):
-    def __init__(self, volumes: list[Volume]) -> None:
-        meta = volumes[0].meta
-        super().__init__(name="measure", inputs=volumes, grid=Grid.over(meta, default_block(meta)))
+    def __init__(self, labels: Volume, intensity: Volume | None, block: tuple[int, ...]) -> None:
+        self.labels = labels
+        self.intensity = intensity
+        inputs = [labels] if intensity is None else [labels, intensity]
+        super().__init__(name="measure", inputs=inputs, grid=Grid.over(labels.meta, block))
 
     def recipe(self) -> dict[str, Any]:
-        return {"channels": [_suffixes(image.meta) for image in self.inputs[1:]]}
+        # The names of the channels are in the table's header, but not in the identity of the intensity.
+        return {"channels": [] if self.intensity is None else [channel_suffixes(self.intensity.meta)]}
 
     def setup(self) -> Iterator[BlockFunction]:
-        def count(block: Block) -> BlockRecord | None:
-            roi = block.write_roi
-            labels = block.read(self.inputs[0])
-            if not labels.any():
-                return None
-            image = block.read(self.inputs[1]).reshape(-1, *roi.shape) if len(self.inputs) > 1 else None
-            return tally(labels, roi.begin, block.time, image)
+        yield self._tally
 
-        yield count
-
-
-def _suffixes(meta: Meta) -> list[str]:
-    """For each channel: its name if the names tell the channels apart, else its index."""
-    if meta.n_channels == 1:
-        return [""]
-    # A spreadsheet may start a new cell at any of these, and take the rest of the name for a formula.
-    names = [re.sub(r'[\x00-\x1f,;"]', "_", str(shown.get("label") or "")) for shown in meta.channels or ()]
-    distinct = all(names) and len(set(names)) == meta.n_channels
-    return [f"_{name}" for name in (names if distinct else range(meta.n_channels))]
+    def _tally(self, block: Block) -> BlockRecord | None:
+        labels = block.read(self.labels)
+        if not labels.any():
+            return None
+        roi = block.write_roi
+        image = None if self.intensity is None else block.read(self.intensity).reshape(-1, *roi.shape)
+        return tally_block(labels, roi.begin, block.time, image)
 
 
-def _require_same_grid(labels: Volume, intensity: Volume) -> None:
-    ours, theirs = labels.meta, intensity.meta
-    if theirs.n_times not in (1, ours.n_times):
+def _check_same_grid(labels: Volume, intensity: Volume) -> None:
+    """Raise unless each voxel of `labels` has exactly one voxel of `intensity` at the same place."""
+    if intensity.meta.n_times not in (1, labels.meta.n_times):
         raise InputError(
-            f"{intensity} has {theirs.n_times} time points, but {labels} has {ours.n_times}; "
+            f"{intensity} has {intensity.meta.n_times} time points, but {labels} has {labels.meta.n_times}; "
             "pick one with time="
         )
-    if ours.spatial_shape != theirs.spatial_shape:
-        difference = f"shape {theirs.spatial_shape} against {ours.spatial_shape}"
-    elif ours.calibrated and theirs.calibrated and not _coincide(ours, theirs):
-        places = [
-            f"voxels of {m.voxel_size} from {m.translation} {m.unit or ''}".strip() for m in (theirs, ours)
-        ]
-        difference = " against ".join(places)
-    else:
-        return
-    raise InputError(
-        f"the intensity, {intensity}, is not on the grid of {labels}: {difference}. "
-        "Put it there with vp.resample(intensity, out, like=labels), or pick its level="
-    )
+    difference = _grid_difference(labels.meta, intensity.meta)
+    if difference is not None:
+        raise InputError(
+            f"the intensity, {intensity}, is not on the grid of {labels}: {difference}. "
+            "Put it there with vp.resample(intensity, out, like=labels), or pick its level="
+        )
 
 
-def _coincide(ours: Meta, theirs: Meta) -> bool:
-    corners = np.outer([0, 1], ours.spatial_shape) - 0.5
-    there = (corners * theirs.voxel_size + theirs.translation) * unit_ratio(theirs.unit, ours.unit)
-    return bool((np.abs((there - ours.translation) / ours.voxel_size - corners) < _SAME_PLACE).all())
+def _grid_difference(labels: Meta, intensity: Meta) -> str | None:
+    """Return how the grid of `intensity` differs from that of `labels`, or None if it does not."""
+    if labels.spatial_shape != intensity.spatial_shape:
+        return f"shape {intensity.spatial_shape} against {labels.spatial_shape}"
+    if not labels.calibrated or not intensity.calibrated:
+        return None
+    corners = np.outer([0, 1], labels.spatial_shape) - 0.5  # the first and the last, in voxels
+    physical = corners * intensity.voxel_size + intensity.translation
+    physical = physical * unit_ratio(intensity.unit, labels.unit)
+    shift = (physical - labels.translation) / labels.voxel_size - corners
+    if (np.abs(shift) < _MAX_SHIFT).all():
+        return None
+    return f"{_describe_calibration(intensity)} against {_describe_calibration(labels)}"
+
+
+def _describe_calibration(meta: Meta) -> str:
+    return f"voxels of {meta.voxel_size} from {meta.translation} {meta.unit or ''}".strip()

@@ -1,223 +1,177 @@
-"""The stages that make coarser levels.
+"""Sharing the levels of a pyramid out among passes over the data. Each pass becomes one stage.
 
-A block reads its part of one level, and writes its part of the next few from memory. The next stage goes
-on from the coarsest of them. Each level is made from the one before it as that is stored, rounding
-included, so neither the blocks nor the division into stages can show.
+A block of a pass reads its part of one level, and writes its part of the next few levels from memory. The
+next pass goes on from the coarsest of them. Each level is made from the one before it exactly as that one is
+stored, rounding included, so neither the blocks nor the division into passes can show in the voxels.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from volproc.algorithms.boxes import Box, roi_of
-from volproc.algorithms.resampling.resampler import PIECE_VOXELS, Read, Resampler
-from volproc.algorithms.resampling.taps import Taps
-from volproc.graph.block import Block
-from volproc.graph.grid import Grid, default_block
-from volproc.graph.origin import Origin
-from volproc.graph.stage import BlockFunction, Stage
-from volproc.graph.volume import Volume
-from volproc.ops.pyramid.levels import Step
-from volproc.ops.pyramid.windows import reduce_windows
-from volproc.ops.resample.methods import box_reader
+from volproc.graph.grid import default_block
+from volproc.ops.pyramid.levels import DownsamplingStep
 from volproc.storage.meta import Meta
+from volproc.storage.options import Storage
+from volproc.storage.zarr_n5 import chunking
 
-BLOCK_BYTES = 2**26  # of the level that a block reads
-_ONE_PASS_BYTES = 2**28  # worth holding, to make level 1 without reading level 0 again
-_SMALLEST_CHUNK = 64**3
-_LEAST_VOXELS = 2**22  # that a block reads; small chunks would otherwise make many small blocks
+Shape = tuple[int, ...]
+BlockInLevels = dict[int, Shape]  # for each level that a pass writes, the shape of one block in that level
 
+# These three only decide the default blocks.
+_MAX_READ_BYTES = 2**26  # that a block reads, if it is to write one more level
+_MAX_LEVEL_0_BYTES = 2**28  # a higher limit, which is worth it to make level 1 without reading level 0 again
+_MIN_READ_VOXELS = 2**22  # that a block reads; small chunks would otherwise make many small blocks
 
-@dataclass(frozen=True)
-class _Pass:
-    """The levels from `first` on that one stage writes, with the size of a block in each."""
-
-    first: int
-    blocks: tuple[tuple[int, ...], ...]
+_MIN_HALVED_CHUNK_VOXELS = 64**3
 
 
 class PyramidPasses:
-    """The levels from `base` on, shared out among stages.
+    """The passes that make the levels after `base`. Levels are numbered from `base`, which is level 0 here.
 
-    Given a block for `copying`, the first stage writes the base too, in multiples of that block.
+    Parameters
+    ----------
+    base : Meta
+        The level to start from.
+    steps : sequence of DownsamplingStep
+        How each coarser level follows from the one before.
+    method : str
+        How voxels are reduced.
+    adjustable_chunks : bool
+        Whether a level may be given other chunks than it has in `base` or `steps`, to suit the blocks.
+    copy_block : tuple of int, optional
+        If this is given, the first pass writes `base` too, by default in multiples of this block.
+    block : tuple of int, optional
+        The user's block, in voxels of the first level that a pass writes. It is never changed.
+
+    Attributes
+    ----------
+    levels : list of Meta
+        `base` and the coarser levels, with their final chunks.
+    blocks : list of dict
+        For each pass, the levels that it writes, and the shape of a block in each of them.
     """
 
     def __init__(
         self,
         base: Meta,
-        steps: Sequence[Step],
+        steps: Sequence[DownsamplingStep],
         method: str,
         *,
-        copying: tuple[int, ...] | None = None,
-        fixed: bool = False,
+        adjustable_chunks: bool,
+        copy_block: Shape | None = None,
+        block: Shape | None = None,
     ) -> None:
-        self.levels = [base, *(step.meta for step in steps)]
-        self.steps, self.method, self._fixed = list(steps), method, fixed
-        self._passes: list[_Pass] = []
-        level = 0 if copying else 1
-        while level < len(self.levels):
-            block = copying if copying and not level else _piece(self.levels[level])
-            self._passes.append(self._pass_from(level, block))
-            level += len(self._passes[-1].blocks)
+        self.levels = [base, *(step.coarser for step in steps)]
+        self.steps = list(steps)
+        self.method = method
+        self._adjustable_chunks = adjustable_chunks
+        self.blocks: list[BlockInLevels] = []
+        first = 0 if copy_block else 1
+        while first < len(self.levels):
+            if block is not None:
+                blocks = self._pass_with_block(first, block)
+            elif first == 0 and copy_block:
+                blocks = self._default_pass(first, copy_block)
+            else:
+                blocks = self._default_pass(first, shard_or_chunk(self.levels[first]))
+            self.blocks.append(blocks)
+            first += len(blocks)
 
-    def stages(self, origin: Origin, source: Volume, offset: int = 0) -> list[Stage]:
-        """The first stage reads `source`. The base is level `offset` of `origin`."""
-        stages: list[Stage] = []
-        for part in self._passes:
-            outputs = [Volume(origin, offset + part.first + i) for i in range(len(part.blocks))]
-            stages.append(_Levels(self, part, source, outputs, opens=not stages))
-            source = Volume(origin, outputs[-1].level)
-        return stages
+    def steps_making(self, first: int, last: int) -> list[DownsamplingStep]:
+        """Return the steps that make the levels `first` to `last`. Level 0 is copied, and so has no step."""
+        return self.steps[max(first - 1, 0) : last]
 
-    def bytes_read(self, first: int, last: int, block: Sequence[int]) -> int:
-        """By a block of level `first` that also makes the levels up to `last`."""
-        read = self.levels[max(first - 1, 0)]
+    def bytes_read(self, first: int, last: int, block: Shape) -> int:
+        """Return how much a `block` of level `first` reads, if it writes the levels `first` to `last`."""
+        source = self.levels[max(first - 1, 0)]
         extent = np.multiply(block, self.steps[first - 1].factors if first else 1)
         if self.method == "gaussian" and last:
-            extent = extent + 2 * np.prod([s.factors for s in self.steps[max(first - 1, 0) : last]], axis=0)
-        return int(np.minimum(extent, read.spatial_shape).prod()) * read.n_channels * read.dtype.itemsize
+            halo = np.prod([step.factors for step in self.steps_making(first, last)], axis=0)
+            extent = extent + 2 * halo
+        voxels = int(np.minimum(extent, source.spatial_shape).prod())
+        return voxels * source.n_channels * source.dtype.itemsize
 
-    def _pass_from(self, first: int, block: tuple[int, ...]) -> _Pass:
+    def _default_pass(self, first: int, block: Shape) -> BlockInLevels:
+        """Plan a pass that writes as many levels as fit in memory, in multiples of the smallest `block`."""
         last = first
-        while last + 1 < len(self.levels) and all(
-            self.steps[level].tiles(self.levels[level]) for level in range(max(first - 1, 0), last + 1)
-        ):
-            room = BLOCK_BYTES if last else _ONE_PASS_BYTES
-            options = [
-                (meta, self._widened(block, first, last + 1, meta)) for meta in self._options(last + 1)
-            ]
-            costs = [self.bytes_read(first, last + 1, wider) for _, wider in options]
-            if min(costs) > room:
+        while self._may_share_a_pass(first, last + 1):
+            choices = self._chunk_choices(last + 1)
+            blocks = [self._widen(block, first, last + 1, choice) for choice in choices]
+            costs = [self.bytes_read(first, last + 1, wider) for wider in blocks]
+            if min(costs) > (_MAX_READ_BYTES if last else _MAX_LEVEL_0_BYTES):
+                break
+            # Halve the level's chunks only if its usual ones would cost too much.
+            chosen = 0 if costs[0] <= _MAX_READ_BYTES else int(np.argmin(costs))
+            last += 1
+            self.levels[last] = choices[chosen]
+            block = blocks[chosen]
+        reduction = math.prod(self.steps[first - 1].factors) if first else 1
+        min_voxels = int(_MIN_READ_VOXELS / reduction / self.levels[first].n_channels)
+        block = default_block(self.levels[first], step=block, voxels=min_voxels)
+        return self._block_in_levels(first, last, block)
+
+    def _pass_with_block(self, first: int, block: Shape) -> BlockInLevels:
+        """Plan a pass that writes all the levels in which the user's `block` still covers whole chunks."""
+        self.levels[first] = self._fit_chunks(self.levels[first], block)
+        block = tuple(map(min, block, self.levels[first].spatial_shape))
+        last = first
+        while self._may_share_a_pass(first, last + 1):
+            choices = self._chunk_choices(last + 1)
+            fitting = [choice for choice in choices if self._widen(block, first, last + 1, choice) == block]
+            if not fitting:
                 break
             last += 1
-            self.levels[last], block = options[0 if costs[0] <= BLOCK_BYTES else int(np.argmin(costs))]
-        voxels = _LEAST_VOXELS / math.prod(self.steps[first - 1].factors if first else ())
-        block = default_block(self.levels[first], None, block, int(voxels / self.levels[first].n_channels))
-        blocks = [block]
-        for step in self.steps[first:last]:
-            blocks.append(tuple(-(-n // int(f)) for n, f in zip(blocks[-1], step.factors, strict=True)))
-        return _Pass(first, tuple(blocks))
+            self.levels[last] = fitting[0]
+        return self._block_in_levels(first, last, block)
 
-    def _options(self, level: int) -> list[Meta]:
-        """The level as it is, and with smaller chunks if it may have them."""
-        meta = self.levels[level]
-        if self._fixed or meta.shards or level == len(self.levels) - 1:
-            return [meta]
-        halved = tuple(n // 2 if n % 2 == 0 else n for n in _piece(meta))
-        return [meta, replace(meta, chunks=halved)] if math.prod(halved) >= _SMALLEST_CHUNK else [meta]
+    def _fit_chunks(self, level: Meta, block: Shape) -> Meta:
+        """Return `level` with chunks that no two blocks share. Raise if that needs chunks it may not have."""
+        if not self._adjustable_chunks:
+            return chunking.fit(level, block, Storage(chunks=level.chunks, shards=level.shards))
+        ends_on_chunk_border = np.mod(block, shard_or_chunk(level)) == 0
+        spans_the_level = np.greater_equal(block, level.spatial_shape)
+        if (ends_on_chunk_border | spans_the_level).all():
+            return level
+        return chunking.fit(level, block, Storage())
 
-    def _widened(self, block: tuple[int, ...], first: int, level: int, meta: Meta) -> tuple[int, ...]:
-        """The least multiple of a block of level `first` that covers whole chunks of `meta` too."""
-        factors = [math.prod(int(s.factors[a]) for s in self.steps[first:level]) for a in range(len(block))]
-        spans = zip(block, _piece(meta), factors, self.levels[first].spatial_shape, strict=True)
-        return tuple(n if b >= n else min(math.lcm(b, piece * f), n) for b, piece, f, n in spans)
+    def _may_share_a_pass(self, first: int, last: int) -> bool:
+        """Return whether the level `last` exists, and blocks of level `first` line up with its voxels."""
+        if last >= len(self.levels):
+            return False
+        return all(step.has_aligned_windows for step in self.steps_making(first, last))
 
+    def _chunk_choices(self, number: int) -> list[Meta]:
+        """Return the level as it is, and then with halved chunks if it may have them."""
+        level = self.levels[number]
+        is_coarsest = number == len(self.levels) - 1
+        halved = tuple(side // 2 if side % 2 == 0 else side for side in shard_or_chunk(level))
+        if not self._adjustable_chunks or is_coarsest or math.prod(halved) < _MIN_HALVED_CHUNK_VOXELS:
+            return [level]
+        return [level, replace(level, chunks=halved)]
 
-def _piece(meta: Meta) -> tuple[int, ...]:
-    return tuple(map(min, meta.shards or meta.chunks or meta.spatial_shape, meta.spatial_shape))
+    def _widen(self, block: Shape, first: int, last: int, last_level: Meta) -> Shape:
+        """Return the least multiple of a `block` of level `first` that covers whole chunks of `last`."""
+        chunk = shard_or_chunk(last_level)
+        wider = []
+        for axis, length in enumerate(self.levels[first].spatial_shape):
+            factor = math.prod(int(step.factors[axis]) for step in self.steps[first:last])
+            wider.append(min(math.lcm(block[axis], chunk[axis] * factor), length))
+        return tuple(wider)
 
-
-class _Levels(Stage):
-    reuses_arrays = False
-
-    def __init__(
-        self, cascade: PyramidPasses, part: _Pass, source: Volume, outputs: list[Volume], *, opens: bool
-    ) -> None:
-        self.cascade, self.first, self.blocks, self.source = cascade, part.first, part.blocks, source
-        self.last = part.first + len(part.blocks) - 1
-        self.reads_anywhere = self.first > 0 or cascade.method == "gaussian"
-        low, high = outputs[0].level, outputs[-1].level
-        super().__init__(
-            name=f"level {low}" if low == high else f"levels {low}-{high}",
-            inputs=[source] if opens else [],
-            outputs=outputs,
-            grid=Grid.over(cascade.levels[self.first], self.blocks[0]),
-        )
-
-    @property
-    def steps(self) -> list[Step]:
-        return self.cascade.steps[max(self.first - 1, 0) : self.last]
-
-    def recipe(self) -> dict[str, Any]:
-        if not self.inputs:
-            return {}
-        # Redoing any stage deletes all coarser levels, so the first stage answers for all that may change.
-        steps, levels = self.cascade.steps, self.cascade.levels[1:]
-        return {
-            "method": self.cascade.method,
-            "factors": [[int(f) if f == int(f) else f for f in step.factors] for step in steps],
-            "levels": [
-                {"shape": m.shape, "translation": m.translation, "chunks": m.chunks, "shards": m.shards}
-                for m in levels
-            ],
-        }
-
-    def detail(self) -> str:
-        factors = ("x".join(f"{f:.4g}" for f in step.factors) for step in self.steps)
-        return f"{self.cascade.method} by {', '.join(factors)}" if self.steps else "copy"
-
-    def memory(self) -> int:
-        read, meta = self.cascade.bytes_read(self.first, self.last, self.blocks[0]), self.source.meta
-        if self.first == self.last > 0:  # which reads piece by piece
-            written = math.prod(self.blocks[0]) * meta.n_channels
-            read = min(read, (PIECE_VOXELS + written) * meta.dtype.itemsize)
-        return 3 * read
-
-    def setup(self) -> Iterator[BlockFunction]:
-        cascade, levels = self.cascade, range(self.first, self.last + 1)
-        taps = {n: cascade.steps[n - 1].taps(cascade.method, cascade.levels[n - 1]) for n in levels if n}
-        chunks = self.source.meta.chunks
-
-        def cascade_block(block: Block) -> None:
-            cores = self._cores(block)
-            read = box_reader(block, self.source)
-            for level, box in sorted(_needed(cores, taps).items()):
-                if level == 0:
-                    data = read(box)
-                else:
-                    resampler = self._resampler(level, read, chunks if level == self.first else None)
-                    data = resampler([axis[span] for axis, span in zip(taps[level], box, strict=True)])
-                read = partial(_part, data, box)
-                block.write(self.outputs[level - self.first], read(cores[level]), roi_of(cores[level]))
-
-        yield cascade_block
-
-    def _cores(self, block: Block) -> dict[int, Box]:
-        """What the block writes of each level. One that drops an odd edge may leave it nothing."""
-        cell, cores = self.grid.cell(block.index)[1:], {}
-        for level, size in enumerate(self.blocks, self.first):
-            spans = zip(cell, size, self.cascade.levels[level].spatial_shape, strict=True)
-            core = tuple(slice(c * b, min((c + 1) * b, n)) for c, b, n in spans)
-            if all(span.start < span.stop for span in core):
-                cores[level] = core
-        return cores
-
-    def _resampler(self, level: int, read: Read, chunks: Sequence[int] | None) -> Resampler:
-        step, method, shortcut = self.cascade.steps[level - 1], self.cascade.method, None
-        meta, finer = step.meta, self.cascade.levels[level - 1]
-        # tensorstore spares each worker the loading of numba, but would let NaNs spread.
-        if meta.dtype.kind != "f" and method not in ("nearest", "gaussian") and step.tiles(finer):
-            shortcut = partial(reduce_windows, factors=[int(f) for f in step.factors], method=method)
-        return Resampler(read, method, meta.dtype, channels=meta.n_channels, chunks=chunks, shortcut=shortcut)
+    def _block_in_levels(self, first: int, last: int, block: Shape) -> BlockInLevels:
+        blocks = {first: block}
+        for level in range(first + 1, last + 1):
+            factors = self.steps[level - 1].factors
+            block = tuple(math.ceil(side / factor) for side, factor in zip(block, factors, strict=True))
+            blocks[level] = block
+        return blocks
 
 
-def _needed(cores: dict[int, Box], taps: dict[int, list[Taps]]) -> dict[int, Box]:
-    """What a block computes of each level: its core, and the halo that the levels after it take."""
-    needed = dict(cores)
-    for level in sorted(cores, reverse=True)[:-1]:
-        taken = [axis[span].span for axis, span in zip(taps[level], needed[level], strict=True)]
-        pairs = zip(taken, cores[level - 1], strict=True)
-        needed[level - 1] = tuple(slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in pairs)
-    return needed
-
-
-def _part(data: NDArray[Any], held: Box, wanted: Box) -> NDArray[Any]:
-    spans = zip(wanted, held, strict=True)
-    return data[(..., *(slice(w.start - h.start, w.stop - h.start) for w, h in spans))]
+def shard_or_chunk(level: Meta) -> Shape:
+    """Return the shape of what one file of `level` holds. Two blocks must never write to the same file."""
+    return tuple(map(min, level.shards or level.chunks or level.spatial_shape, level.spatial_shape))

@@ -1,36 +1,36 @@
-"""Put a volume onto another grid."""
+"""`vp.resample`, its operation and its stage."""
 
 from __future__ import annotations
 
-import functools
 import math
 import numbers
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from volproc import checks
-from volproc.algorithms.boxes import box_of
+from volproc.algorithms.boxes import Box, box_of, shape_of
 from volproc.algorithms.casting import cast_exactly
-from volproc.algorithms.resampling.resampler import AVERAGING, PIECE_VOXELS, Resampler
+from volproc.algorithms.resampling.resampler import AVERAGING, MAX_READ_VOXELS, Resampler
 from volproc.errors import InputError, VolprocError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid, default_block
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, open
 from volproc.ledger import BlockRecord
-from volproc.ops.resample.methods import box_reader, guess_notes, refuse_averaged_labels
-from volproc.ops.resample.target_grid import Placement, Target
+from volproc.ops.resample.target_grid import GridMapping, TargetGrid
+from volproc.ops.resampling_methods import box_reader, method_notes, refuse_averaged_labels
 from volproc.ops.volume_operation import VolumeOperation
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 
 METHODS = ("nearest", "linear", "mean", "mode")
-_SMALLEST_BLOCK = 32**3
+_MIN_BLOCK_VOXELS = 32**3  # of a default block
 
 
 def resample(
@@ -45,201 +45,284 @@ def resample(
     threshold: float | None = None,
     fill: float = 0,
     align: str | None = None,
+    block: checks.PerAxis | None = None,
     storage: Storage | None = None,
 ) -> Volume:
-    """Put `source` onto another grid. Of its levels, the coarsest that is fine enough is read.
+    """Put a volume onto another grid.
+
+    Describe that grid, the target, either with `like`, or with any of `voxel_size`, `shape` and
+    `translation`. If the source has several levels, the coarsest one that is fine enough is read.
 
     Parameters
     ----------
-    like
+    source : path, array or Volume
+        The input: anything that `vp.open` takes.
+    out : path
+        Where to write the result.
+    like : path, array or Volume, optional
         A volume whose grid is the target. Its voxels are not read.
-    voxel_size, shape, translation
-        Or the target in numbers, in the source's unit. `translation` is the centre of voxel 0.
-        With only `voxel_size` or only `shape`, it covers the source.
-    method
-        "nearest" (default for labels), "linear" (default for images), "mean" or "mode".
-        The last two weigh source voxels by the part of them that a target voxel covers.
-    threshold
-        Store 1 where the interpolated value is above it, and 0 elsewhere, as uint8.
-    fill
-        The value outside the source.
-    align
-        "physical" (default), or "center" to pad or crop about the centre without scaling.
+    voxel_size : float or sequence of float, optional
+        The target's voxel size, in the source's unit. If it is given alone, the target covers the source.
+    shape : int or sequence of int, optional
+        The target's spatial shape. If it is given alone, the source is scaled to fit it.
+    translation : float or sequence of float, optional
+        The centre of the target's voxel 0, in the unit of the source.
+    method : {"nearest", "linear", "mean", "mode"}, optional
+        The default is "nearest" for labels and "linear" for images. "mean" and "mode" weigh each source
+        voxel by the part of it that a target voxel covers.
+    threshold : float, optional
+        Store 1 where the interpolated value is above this, and 0 elsewhere, as uint8.
+    fill : float, default 0
+        The value of the target voxels that lie outside the source.
+    align : {"physical", "center"}, optional
+        "physical", the default, matches the grids by their voxel sizes and translations. "center" pads or
+        crops the source about its centre, and does not scale it.
+    block : int or sequence of int, optional
+        The spatial voxels of the target that a worker computes at a time. It must be a multiple of any
+        chunks or shards in `storage`.
+    storage : Storage, optional
+        The format, chunks, shards and codec of the output.
+
+    Returns
+    -------
+    Volume
+        The source on the target grid. Nothing is computed until it is passed to `vp.run`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> labels = vp.open(np.array([[1, 2], [3, 4]], np.uint8), voxel_size=8, labels=True)
+    >>> finer = vp.resample(labels, "finer.ome.zarr", voxel_size=(8, 4))
+    >>> report = vp.run(finer, workers=0, progress=False)
+    >>> finer.read()
+    array([[1, 1, 2, 2],
+           [3, 3, 4, 4]], dtype=uint8)
     """
     source = open(source)
-    target = Target.checked(
-        source, None if like is None else open(like), voxel_size, shape, translation, align
-    )
+    if like is not None:
+        like = open(like)
+    grid = TargetGrid.from_arguments(source, like, voxel_size, shape, translation, align)
     if method is not None:
         checks.one_of("method", method, METHODS)
-        if threshold is None and not target.centred:  # a mask may be interpolated, since no id is stored
+        if threshold is None and not grid.centred:  # with a threshold, no averaged id is ever stored
             refuse_averaged_labels(source, method)
-    threshold = None if threshold is None else checks.real("threshold", threshold)
-    dtype = source.dtype if threshold is None else np.dtype(np.uint8)
-    options = _Options(target, method, threshold, _checked_fill(fill, dtype))
-    return _Resample(source, out, storage, options).result()
+    if threshold is not None:
+        threshold = checks.real("threshold", threshold)
+    if block is not None:
+        block = checks.per_axis("block", block, source.meta.spatial_axes, source, minimum=1)
+    fill_value = _check_fill(fill, source.dtype if threshold is None else np.dtype(np.uint8))
+    operation = Resample(
+        source, out, storage, grid=grid, method=method, threshold=threshold, fill=fill_value, block=block
+    )
+    return operation.result()
 
 
-def _checked_fill(fill: Any, dtype: np.dtype[Any]) -> np.generic:
-    try:
-        if isinstance(fill, numbers.Real | np.bool_):
+def _check_fill(fill: Any, dtype: np.dtype[Any]) -> np.generic:
+    """Return `fill` as a scalar of `dtype`."""
+    if isinstance(fill, numbers.Real | np.bool_):
+        with suppress(VolprocError):
             return cast_exactly(np.array([fill]), dtype)[0]
-    except VolprocError:
-        pass
     raise InputError(f"fill must be a number that the output's {dtype} can hold, not {fill!r}")
 
 
-@dataclass(frozen=True)
-class _Options:
-    target: Target
-    method: str | None
-    threshold: float | None
-    fill: np.generic
+class Resample(VolumeOperation):
+    """The operation behind `vp.resample`."""
 
-
-class _Resample(VolumeOperation):
     name = "resample"
 
     def __init__(
-        self, source: Volume, out: str | os.PathLike[str], storage: Storage | None, options: _Options
+        self,
+        source: Volume,
+        out: str | os.PathLike[str],
+        storage: Storage | None,
+        *,
+        grid: TargetGrid,
+        method: str | None,
+        threshold: float | None,
+        fill: np.generic,
+        block: tuple[int, ...] | None,
     ) -> None:
-        super().__init__(out, storage, {"source": source, "like": options.target.like})
-        self.source, self.options = source, options
-        default = "nearest" if source.is_labels else "linear"
-        self.method = "nearest" if options.target.centred else options.method or default
-        stored = self.output.read_manifest()
-        self._before = ((stored and stored.recipe) or {}).get("resample", {})
+        super().__init__(out, storage, {"source": source, "like": grid.like})
+        self.source = source
+        self.target_grid = grid
+        self.threshold = threshold
+        self.fill = fill
+        self.block = block
+        self._user_chose_method = method is not None
+        default_method = "nearest" if source.is_labels else "linear"
+        self.method = "nearest" if grid.centred else (method or default_method)
+        manifest = self.output.read_manifest()
+        self._stored_recipe = manifest.recipe.get("resample", {}) if manifest and manifest.recipe else {}
 
-    def placement(self) -> Placement:
-        """Levels that the source has gained since the output was begun do not make it stale."""
-        placement = Placement(self.source, self.options.target, self.method)
-        if self._before.get("voxel_size") != list(placement.grid.voxel_size):
-            return placement
-        return Placement(self.source, self.options.target, self.method, self._before["level"])
+    def mapping(self) -> GridMapping:
+        """Return how the target lies over the source.
 
-    def layout(self, placement: Placement) -> tuple[Meta, Grid]:
-        """The output, and its blocks."""
-        meta, read = replace(placement.grid, chunks=None, shards=None), placement.level.meta
-        if self.options.threshold is not None:
+        An output that was begun earlier keeps reading the same level, so that it does not become stale when
+        the source gains coarser ones.
+        """
+        mapping = GridMapping(self.source, self.target_grid, self.method)
+        if self._stored_recipe.get("voxel_size") != list(mapping.target.voxel_size):
+            return mapping
+        return GridMapping(self.source, self.target_grid, self.method, max_level=self._stored_recipe["level"])
+
+    def grid(self, mapping: GridMapping) -> Grid:
+        """Return the blocks of the output."""
+        return Grid.over(mapping.target, self.block or self._default_block(mapping))
+
+    def levels(self) -> list[Meta]:
+        mapping = self.mapping()
+        meta = mapping.target
+        if self.threshold is not None:
             meta = replace(meta, dtype=np.dtype(np.uint8), labels=True, channels=None)
         elif self.method in AVERAGING and meta.is_labels:
             meta = replace(meta, labels=False)
-        widths = placement.widths(read)
-        if read.chunks and 1 in read.chunks:  # stored in planes, which cubic blocks would decode many times
-            meta = replace(meta, chunks=tuple(map(int, np.ceil(read.chunks / widths))))
-        # Large blocks, because the chunks that they read are not aligned with them.
-        voxels = PIECE_VOXELS / max(math.prod(widths), 1) / meta.n_channels
-        block = default_block(meta, None, self.output.step(meta), max(int(voxels), _SMALLEST_BLOCK))
-        return self.output.fit(meta, block), Grid.over(meta, block)
-
-    def levels(self) -> list[Meta]:
-        return [self.layout(self.placement())[0]]
+        return [self.output.fit(meta, self.grid(mapping).block)]
 
     def stages(self) -> list[Stage]:
-        return [_Sample(self)]
+        return [ResampleStage(self)]
 
     def notes(self) -> list[str]:
-        options, notes = self.options, super().notes()
-        if options.target.centred:
+        notes = super().notes()
+        if self.target_grid.centred:
             return [*notes, "align='center' pads or crops, and scales nothing, whatever the voxel sizes"]
-        used, best = (
-            self.placement().level.level,
-            Placement(self.source, options.target, self.method).level.level,
-        )
+        used = self.mapping().source_level.level
+        best = GridMapping(self.source, self.target_grid, self.method).source_level.level
         if used != best:
             notes.append(
                 f"{self.path} goes on reading level {used} of {self.source}; delete it to use level {best}"
             )
-        if options.method is None or options.threshold is None:
-            notes += guess_notes(self.source, self.method, given=options.method is not None)
+        if not self._user_chose_method or self.threshold is None:
+            notes += method_notes(self.source, self.method, user_chosen=self._user_chose_method)
         return notes
 
     def finish(self, stages: Sequence[Stage]) -> list[str]:
-        counts = [(record["met"], record["left"]) for _, record in stages[0].records()]
+        records = [record for _, record in stages[0].records()]  # only blocks with NaNs have one
         findings = super().finish(stages)
-        if counts:
-            met, left = map(sum, zip(*counts, strict=True))
-            fate = "are NaN" if self.options.threshold is None else "had no value, and are 0"
+        if records:
+            source_nans = sum(record["met"] for record in records)
+            output_nans = sum(record["left"] for record in records)
+            outcome = "are NaN" if self.threshold is None else "had no value, and are 0"
             findings.append(
-                f"{met} of the voxels taken from {self.source} are NaN, and were given no weight; "
-                f"{left} of the output's {fate}"
+                f"{source_nans} of the voxels taken from {self.source} are NaN, and were given no weight; "
+                f"{output_nans} of the output's {outcome}"
             )
         return findings
 
+    def _default_block(self, mapping: GridMapping) -> tuple[int, ...]:
+        source = mapping.source_level.meta
+        widths = mapping.widths(source)
+        preferred_chunks = None
+        if (
+            source.chunks and 1 in source.chunks
+        ):  # stored in planes, which cubic blocks would decode many times
+            preferred_chunks = tuple(map(int, np.ceil(source.chunks / widths)))
+        target = replace(mapping.target, chunks=preferred_chunks, shards=None)
+        # Blocks are large, because they are not aligned with the chunks that they read.
+        voxels = int(MAX_READ_VOXELS / max(math.prod(widths), 1) / target.n_channels)
+        return default_block(target, step=self.output.step(target), voxels=max(voxels, _MIN_BLOCK_VOXELS))
 
-class _Sample(Stage):
-    reads_anywhere, reuses_arrays = True, False
 
-    def __init__(self, operation: _Resample) -> None:
-        self.options, self.method, self.placement = operation.options, operation.method, operation.placement()
+class ResampleStage(Stage):
+    """Computes each block of the target from the part of the source that lies under it.
+
+    If a block meets NaNs, its record counts them: "met" in the source, and "left" in the output.
+    """
+
+    reads_anywhere = True
+    reuses_arrays = False
+
+    def __init__(self, operation: Resample) -> None:
+        self.mapping = operation.mapping()
+        self.method = operation.method
+        self.threshold = operation.threshold
+        self.fill = operation.fill
+        self.centred = operation.target_grid.centred
         super().__init__(
             name="resample",
-            inputs=[self.placement.level],
+            inputs=[self.mapping.source_level],
             outputs=[operation.volume()],
-            grid=operation.layout(self.placement)[1],
+            grid=operation.grid(self.mapping),
         )
 
     def recipe(self) -> dict[str, Any]:
-        grid, options = self.placement.grid, self.options
+        target = self.mapping.target
         return {
-            "voxel_size": grid.voxel_size,
-            "translation": grid.translation,
-            "unit": grid.unit,
-            "level": self.placement.level.level,
-            "inside": [(span.start, span.stop) for span in self.placement.inside],
-            "align": "center" if options.target.centred else "physical",
+            "voxel_size": target.voxel_size,
+            "translation": target.translation,
+            "unit": target.unit,
+            "level": self.mapping.source_level.level,
+            "inside": [(part.start, part.stop) for part in self.mapping.inside],
+            "align": "center" if self.centred else "physical",
             "method": self.method,
-            "threshold": options.threshold,
-            "fill": str(options.fill),
+            "threshold": self.threshold,
+            "fill": str(self.fill),
         }
 
     def detail(self) -> str:
-        how = "padded or cropped" if self.options.target.centred else self.method
-        level, threshold = self.placement.level.level, self.options.threshold
-        return how + f", from level {level}" * bool(level) + f", above {threshold}" * (threshold is not None)
+        words = ["padded or cropped" if self.centred else self.method]
+        if self.mapping.source_level.level:
+            words.append(f"from level {self.mapping.source_level.level}")
+        if self.threshold is not None:
+            words.append(f"above {self.threshold}")
+        return ", ".join(words)
 
     def memory(self) -> int:
-        meta = self.placement.level.meta
-        written = math.prod(self.grid.block) * meta.n_channels
-        read = min(written * math.prod(self.placement.widths(meta)), PIECE_VOXELS)
-        return int(3 * (read + written) * meta.dtype.itemsize)
+        source = self.mapping.source_level.meta
+        written = math.prod(self.grid.block) * source.n_channels
+        read = min(written * math.prod(self.mapping.widths(source)), MAX_READ_VOXELS)
+        return int(3 * (read + written) * source.dtype.itemsize)
 
     def wanted(self) -> NDArray[np.bool_] | None:
-        if self.options.fill != 0:
+        """Skip the blocks outside the source, unless they must be filled with something other than 0."""
+        if self.fill != 0:
             return None
+        blocks_inside = [
+            slice(part.start // side, math.ceil(part.stop / side))
+            for part, side in zip(self.mapping.inside, self.grid.block, strict=True)
+        ]
         wanted = np.zeros(self.grid.counts, bool)
-        spans = zip(self.placement.inside, self.grid.block, strict=True)
-        wanted[(..., *(slice(span.start // n, -(-span.stop // n)) for span, n in spans))] = True
+        wanted[(..., *blocks_inside)] = True
         return wanted.ravel()
 
     def setup(self) -> Iterator[BlockFunction]:
-        source, threshold, fill = self.inputs[0], self.options.threshold, self.options.fill
-        meta, taps, inside = source.meta, self.placement.taps(), self.placement.inside
-        unrounded = threshold is not None and self.method in AVERAGING and meta.dtype.kind != "f"
-        dtype = np.dtype(float) if unrounded else meta.dtype
-        resampler_for = functools.partial(Resampler, channels=meta.n_channels, chunks=meta.chunks)
+        source = self.inputs[0]
+        meta = source.meta
+        inside = self.mapping.inside
+        taps = self.mapping.taps()  # of the voxels that are `inside`
+        # A threshold applies to the average itself, and not to the integer that it would be rounded to.
+        keep_unrounded = self.threshold is not None and self.method in AVERAGING and meta.dtype.kind != "f"
+        dtype = np.dtype(float) if keep_unrounded else meta.dtype
 
-        def sample(block: Block) -> BlockRecord | None:
-            box, shape = box_of(block.write_roi), (meta.n_channels, *block.write_roi.shape)
-            parts = [axis[_within(mine, span)] for axis, mine, span in zip(taps, box, inside, strict=True)]
-            if not all(map(len, parts)):
-                block.write(self.outputs[0], np.full(shape, fill))
+        def resample_block(block: Block) -> BlockRecord | None:
+            box = box_of(block.write_roi)
+            shape = (meta.n_channels, *shape_of(box))
+            block_taps = [along[part] for along, part in zip(taps, _part_within(box, inside), strict=True)]
+            if any(len(along) == 0 for along in block_taps):  # the block lies outside the source
+                block.write(self.outputs[0], np.full(shape, self.fill))
                 return None
-            resampler = resampler_for(box_reader(block, source), self.method, dtype)
-            values = resampler(parts)
-            left = int(np.count_nonzero(np.isnan(values))) if meta.dtype.kind == "f" else 0
-            if threshold is not None:
-                values = (values > threshold).view(np.uint8)
-            if values.shape != shape:
-                padded = np.full(shape, fill)
-                padded[(..., *map(_within, inside, box))] = values
+
+            read = box_reader(block, source)
+            resampler = Resampler(read, self.method, dtype, channels=meta.n_channels, chunks=meta.chunks)
+            values = resampler(block_taps)
+            output_nans = int(np.count_nonzero(np.isnan(values))) if meta.dtype.kind == "f" else 0
+            if self.threshold is not None:
+                values = (values > self.threshold).view(np.uint8)
+            if values.shape != shape:  # the block lies partly outside the source
+                padded = np.full(shape, self.fill)
+                padded[(..., *_part_within(inside, box))] = values
                 values = padded
             block.write(self.outputs[0], values)
-            return {"met": resampler.nans, "left": left} if resampler.nans or left else None
+            if resampler.nans or output_nans:
+                return {"met": resampler.nans, "left": output_nans}
+            return None
 
-        yield sample
+        yield resample_block
 
 
-def _within(span: slice, frame: slice) -> slice:
-    """The part of `span` that lies in `frame`, counted from the start of that."""
-    return slice(max(span.start - frame.start, 0), max(min(span.stop, frame.stop) - frame.start, 0))
+def _part_within(box: Box, frame: Box) -> Box:
+    """Return the part of `box` that lies in `frame`, counted from the corner of `frame`. It may be empty."""
+    return tuple(
+        slice(max(part.start - bounds.start, 0), max(min(part.stop, bounds.stop) - bounds.start, 0))
+        for part, bounds in zip(box, frame, strict=True)
+    )

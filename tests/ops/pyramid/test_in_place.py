@@ -8,7 +8,7 @@ import zarr
 
 import volproc as vp
 from tests import resampled, tiles
-from tests.scaled import files, interrupted, levels, made, noise, ome_image, run, small_blocks, validate
+from tests.scaled import files, interrupted, levels, made, noise, ome_image, run, validate
 
 DATA = noise((9, 20, 31))
 
@@ -93,14 +93,39 @@ def bare_group(tmp_path):
 @pytest.mark.parametrize("listed", [True, False])
 def test_no_level_shows_until_all_are_complete_and_the_run_resumes(tmp_path, image, listed):
     path = image if listed else bare_group(tmp_path)
-    with small_blocks():
-        result = vp.pyramid(path, storage=vp.Storage(chunks=4))
-        total = sum(stage.blocks for stage in vp.plan(result).stages)
-        with interrupted(after=3):
-            run(result)
-        assert len(levels(path)) == 1
-        np.testing.assert_array_equal(vp.open(path).read(), DATA)
-        assert run(vp.pyramid(path, storage=vp.Storage(chunks=4))).computed == total - 3
+    options = {"block": (4, 8, 8), "storage": vp.Storage(chunks=4)}
+    result = vp.pyramid(path, **options)
+    total = sum(stage.blocks for stage in vp.plan(result).stages)
+    with interrupted(after=3):
+        run(result)
+    assert len(levels(path)) == 1
+    np.testing.assert_array_equal(vp.open(path).read(), DATA)
+    assert run(vp.pyramid(path, **options)).computed == total - 3
+    assert_reduced(path)
+
+
+def test_the_block_counts_voxels_of_the_first_added_level_whose_chunks_give_way(image):
+    usual = [level.shape for level in vp.pyramid(image).levels()]
+    result = vp.pyramid(image, block=5)
+    assert run(result).computed == 2 * 2 * 4 + 1 * 1 * 2
+    assert [level.shape for level in levels(image)] == usual == [DATA.shape, (9, 10, 16), (5, 5, 8)]
+    assert [level.meta.chunks for level in levels(image)] == [(8, 8, 8), (5, 5, 5), (5, 5, 5)]
+    assert_reduced(image)
+
+
+def test_another_block_replaces_the_added_levels_only_when_asked(image):
+    run(vp.pyramid(image, block=8))
+    with pytest.raises(vp.StaleOutput, match="block"):
+        run(vp.pyramid(image, block=5))
+    run(vp.pyramid(image, block=5), on_change="redo")
+    assert_reduced(image)
+
+
+def test_a_block_may_not_cut_the_shards_that_added_levels_inherit(tmp_path):
+    path = made(vp.convert(DATA, tmp_path / "image.ome.zarr", storage=vp.Storage(chunks=4, shards=8))).path
+    with pytest.raises(vp.InputError, match="not a multiple of the shards"):
+        vp.pyramid(path, block=4)
+    run(vp.pyramid(path, block=8))
     assert_reduced(path)
 
 
@@ -191,6 +216,7 @@ def test_levels_are_not_replaced_under_a_reader_in_the_same_run(tmp_path, image)
         ({"roi": np.s_[:4, :4, :4]}, {}, "leave out roi="),
         ({"axes": "cyx"}, {}, "is read as cyx"),
         ({"labels": True}, {"method": "mean"}, "marked as labels"),
+        ({}, {"block": 6, "storage": vp.Storage(chunks=4)}, "not a multiple of the chunks"),
         ({}, {"storage": vp.Storage("n5")}, "take the format"),
         ({}, {"storage": vp.Storage(shards=16)}, "take the format"),
     ],
@@ -249,6 +275,21 @@ def test_an_image_its_labels_and_the_levels_of_both_come_from_one_run(tmp_path, 
     assert len(grids(cells[0].path)) == 3
     assert run(results()).computed == run(ids(scaled(tmp_path, 1))).computed == 0
     validate(cells[1].path)
+
+
+def test_a_result_remembers_nothing_of_the_labels_in_its_last_run(image):
+    zarr.open_group(image).create_group("labels", attributes={"labels": ["theirs"]})
+    theirs = ome_image(image / "labels/theirs", [DATA % 3], [[25, 9.8, 9.8]])
+    result = vp.pyramid(image)
+    vp.plan(result, vp.pyramid(theirs))
+    assert "labels/theirs was left" in run(result).findings[str(image)][-1]
+
+
+def test_labels_get_the_levels_that_their_image_has_when_they_run(image):
+    zarr.open_group(image).create_group("labels", attributes={"labels": ["theirs"]})
+    result = vp.pyramid(ome_image(image / "labels/theirs", [DATA % 3], [[25, 9.8, 9.8]]))
+    run(vp.pyramid(image))
+    assert grids(made(result).path) == grids(image)
 
 
 def test_labels_may_not_have_other_levels_than_their_image(image):

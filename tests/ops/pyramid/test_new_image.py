@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import volproc as vp
 from tests import resampled
-from tests.scaled import interrupted, levels, made, noise, run, small_blocks, validate
+from tests.scaled import interrupted, levels, made, noise, run, validate
 from volproc.storage.reader import Reader
 
 METHODS = ["mean", "gaussian", "mode", "nearest", "max", "min"]
@@ -35,13 +35,14 @@ def cases(draw):
 
 @pytest.mark.parametrize("method", METHODS)
 @settings(max_examples=7)
-@given(cases(), st.sampled_from(["uint8", "float32"]), st.sampled_from([64, 600]))
+@given(cases(), st.sampled_from(["uint8", "float32"]), st.sampled_from([1, 2, 6]))
 @pytest.mark.slow
-def test_each_level_is_the_whole_level_before_it_reduced(method, case, dtype, room):
+def test_each_level_is_the_whole_level_before_it_reduced(method, case, dtype, chunks_in_block):
     shape, factors, chunks = case
     data = noise(shape, dtype) % (4 if method == "mode" else 251)
-    with tempfile.TemporaryDirectory(dir=".") as folder, small_blocks(room):
-        found = [v.read() for v in build(data, chunks, f"{folder}/o.zarr", factors=factors, method=method)]
+    options = {"factors": factors, "method": method, "block": chunks_in_block * chunks}
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        found = [v.read() for v in build(data, chunks, f"{folder}/o.zarr", **options)]
     np.testing.assert_array_equal(found[0], data)
     for finer, level, step in zip(found[:-1], found[1:], factors, strict=True):
         tolerance = 0.5 + 1e-9 if dtype == "uint8" else 1e-4
@@ -49,11 +50,11 @@ def test_each_level_is_the_whole_level_before_it_reduced(method, case, dtype, ro
 
 
 @pytest.mark.parametrize("method", ["mean", "gaussian", "mode"])
-def test_blocks_do_not_show(method):
+@pytest.mark.parametrize(("chunks", "block"), [(4, 4), (2, (4, 12, 12)), (None, (5, 7, 19))])
+def test_blocks_do_not_show(method, chunks, block):
     data = noise((13, 22, 19)) % 5 * 50
     whole = build(data, 32, "whole.zarr", factors=[2, 3, 2], method=method)
-    with small_blocks():
-        parts = build(data, 4, "parts.zarr", factors=[2, 3, 2], method=method)
+    parts = build(data, chunks, "parts.zarr", factors=[2, 3, 2], method=method, block=block)
     for one, other in zip(whole, parts, strict=True):
         np.testing.assert_array_equal(one.read(), other.read())
 
@@ -100,8 +101,7 @@ def test_min_length_ends_the_default_steps():
 
 def test_channels_and_time_points_stay_apart():
     data = noise((2, 3, 5, 9, 8))
-    with small_blocks():
-        found = build(data, factors=[2, (1, 2, 2)])
+    found = build(data, factors=[2, (1, 2, 2)], block=4)
     once = ts.downsample(ts.array(data), [1, 1, 2, 2, 2], "mean").read().result()
     np.testing.assert_array_equal(found[1].read(), once)
     np.testing.assert_array_equal(found[2].read(), ts.downsample(ts.array(once), [1, 1, 1, 2, 2], "mean"))
@@ -119,7 +119,7 @@ def test_a_mask_stays_a_mask():
 
 
 def test_the_source_is_read_once_and_level_0_never(monkeypatch):
-    result = vp.pyramid(data := noise((16, 16, 16)), "out.zarr", storage=vp.Storage(chunks=2))
+    result = vp.pyramid(data := noise((16, 16, 16)), "out.zarr", block=8, storage=vp.Storage(chunks=2))
     voxels, read = {}, Reader.read
 
     def counting(reader, index):
@@ -129,8 +129,7 @@ def test_the_source_is_read_once_and_level_0_never(monkeypatch):
 
     monkeypatch.setattr(Reader, "identity", lambda reader: "not sampled")
     monkeypatch.setattr(Reader, "read", counting)
-    with small_blocks():
-        run(result)
+    run(result)
     assert voxels.pop((None, 0)) == data.size
     assert 0 < sum(voxels.values()) <= data.size / 64
 
@@ -145,31 +144,30 @@ def test_n5_levels_state_their_factors(tmp_path):
 
 def test_shards_hold_the_same_levels():
     data = noise((20, 20, 20))
-    with small_blocks():
-        run(vp.pyramid(data, "sharded.zarr", storage=vp.Storage(chunks=4, shards=8)))
+    run(vp.pyramid(data, "sharded.zarr", block=8, storage=vp.Storage(chunks=4, shards=8)))
     for one, other in zip(levels("sharded.zarr"), build(data), strict=True):
         np.testing.assert_array_equal(one.read(), other.read())
 
 
 def test_an_interrupted_pyramid_lists_nothing_and_resumes(tmp_path):
     data = noise((16, 16, 16))
-    with small_blocks():
-        result = vp.pyramid(data, "out.ome.zarr", storage=vp.Storage(chunks=4))
-        total = sum(stage.blocks for stage in vp.plan(result).stages)
-        with interrupted(after=3):
-            run(result)
-        assert "multiscales" not in (tmp_path / "out.ome.zarr/zarr.json").read_text()
-        assert run(result).computed == total - 3
+    result = vp.pyramid(data, "out.ome.zarr", block=8, storage=vp.Storage(chunks=4))
+    total = sum(stage.blocks for stage in vp.plan(result).stages)
+    with interrupted(after=3):
+        run(result)
+    assert "multiscales" not in (tmp_path / "out.ome.zarr/zarr.json").read_text()
+    with pytest.raises(vp.StaleOutput, match="block"):
+        run(vp.pyramid(data, "out.ome.zarr", block=(8, 8, 16), storage=vp.Storage(chunks=4)))
+    assert run(result).computed == total - 3
     for one, other in zip(levels("out.ome.zarr"), build(data, out="other.zarr"), strict=True):
         np.testing.assert_array_equal(one.read(), other.read())
 
 
 @pytest.mark.slow
 def test_redoing_with_another_last_step_leaves_every_level_filled():
-    data, storage = noise((32, 32)), vp.Storage(chunks=2)
-    with small_blocks(128):
-        run(vp.pyramid(data, "out.zarr", factors=[2, 2, 2, 2], storage=storage))
-        run(vp.pyramid(data, "out.zarr", factors=[2, 2, 4], storage=storage), on_change="redo")
+    data, options = noise((32, 32)), {"block": 8, "storage": vp.Storage(chunks=2)}
+    run(vp.pyramid(data, "out.zarr", factors=[2, 2, 2, 2], **options))
+    run(vp.pyramid(data, "out.zarr", factors=[2, 2, 4], **options), on_change="redo")
     for one, other in zip(levels("out.zarr"), build(data, factors=[2, 2, 4]), strict=True):
         np.testing.assert_array_equal(one.read(), other.read())
 
@@ -184,6 +182,39 @@ def test_workers_make_a_pyramid_of_a_lazy_result_and_levels_in_place():
         np.testing.assert_array_equal(
             levels(path)[1].read(), np.rint(resampled.coarser(data * 2, [2] * 3, "mean"))
         )
+
+
+def test_a_stage_writes_all_the_levels_in_which_the_block_covers_whole_chunks():
+    result = vp.pyramid(noise((64, 64)), "out.zarr", block=8, storage=vp.Storage(chunks=4))
+    stages = [(stage.name, stage.grid.block) for stage in result.operation.stages()]
+    assert stages == [("levels 0-1", (8, 8)), ("levels 2-3", (8, 8)), ("level 4", (4, 4))]
+
+
+@pytest.mark.parametrize("block", [48, (1, 500, 500), 1000])
+def test_the_block_changes_the_default_chunks_but_not_the_levels(block):
+    zarr.create_array("large.zarr", shape=(600, 3000, 2500), chunks=(128, 128, 128), dtype="uint16")
+    usual, given = (vp.pyramid("large.zarr", "out.zarr", block=each) for each in (None, block))
+    assert [v.shape for v in given.levels()] == [v.shape for v in usual.levels()]
+    for stage in given.operation.stages():
+        assert stage.grid.block == tuple(np.minimum(block, stage.grid.shape))
+    assert_blocks_share_no_chunk(given)
+
+
+@pytest.mark.parametrize("storage", [{}, {"chunks": (16, 96, 96)}, {"chunks": 64, "shards": 256}])
+@pytest.mark.parametrize("factors", [None, [(1, 2, 2), 3, 2, 5]])
+def test_the_default_blocks_of_a_huge_volume_share_no_chunk(storage, factors):
+    zarr.create_array("huge.zarr", shape=(3001, 9000, 7777), chunks=(64, 256, 256), dtype="uint16")
+    result = vp.pyramid("huge.zarr", "out.zarr", factors=factors, storage=vp.Storage(**storage))
+    assert 1 < len(result.operation.stages()) <= len(result.levels())
+    assert_blocks_share_no_chunk(result)
+
+
+def assert_blocks_share_no_chunk(result):
+    for stage in result.operation.stages():
+        for level in stage.outputs:
+            block = np.multiply(stage.grid.block, stage.outputs[0].voxel_size) / level.voxel_size
+            is_divided = np.less(stage.grid.block, stage.grid.shape)
+            assert not (block % (level.meta.shards or level.meta.chunks))[is_divided].any()
 
 
 def test_the_plan_shows_the_method_and_says_that_it_guessed():
@@ -206,6 +237,10 @@ def test_the_plan_shows_the_method_and_says_that_it_guessed():
         ({"factors": [10**12]}, "by 2 to 65536"),
         ({"factors": [2], "min_length": 4}, "not both"),
         ({"min_length": 0}, "at least 1"),
+        ({"block": 0}, "block must be a whole number of at least 1"),
+        ({"block": (4, 4)}, "3 spatial axes"),
+        ({"block": 6, "storage": vp.Storage(chunks=4)}, "not a multiple of the chunks"),
+        ({"block": 2, "storage": vp.Storage(chunks=2, shards=4)}, "not a multiple of the shards"),
         ({"storage": vp.Storage("zarr")}, "has one level"),
     ],
 )
