@@ -18,7 +18,7 @@ import volproc as vp
 
 
 def specimen(kind, shape, rng):
-    """A band-limited "texture", or sparse "nuclei", with values of about 0..1."""
+    """Return a band-limited "texture", or sparse "nuclei", with values of about 0..1."""
     ndim = len(shape)
     grain = ndimage.gaussian_filter(rng.standard_normal(shape, np.float32), 1.5)
     grain /= grain.std()
@@ -36,7 +36,7 @@ def specimen(kind, shape, rng):
 
 
 def to_world(tile, points):
-    """The true specimen coordinates of (n, ndim) points of a tile."""
+    """Return the true specimen coordinates of (n, ndim) points of a tile."""
     world = points + tile["position"]
     for axis, amplitude, phase, *wavevector in tile["warp"]:
         world[:, axis] += amplitude * np.sin(points @ wavevector + phase)
@@ -48,7 +48,7 @@ def to_world(tile, points):
 
 
 def write_ome_zarr(path, data, translation):
-    """One level of OME-Zarr 0.4, with voxels of a micrometer."""
+    """Write one level of OME-Zarr 0.4, with voxels of a micrometer."""
     group = zarr.open_group(path, mode="w", zarr_format=2)
     keys = {"name": "v2", "separator": "/"}
     group.create_array("0", data=data, chunks=(64, 128, 128)[-data.ndim :], chunk_key_encoding=keys)
@@ -70,7 +70,7 @@ def simulate(
     photons=200.0,
     empty="none",
 ):
-    """The tiles row by row, their truth, and the specimen, whose first voxel is at `-truth["pad"]`.
+    """Return the tiles row by row, their truth, and the specimen, whose first voxel is at `-truth["pad"]`.
 
     `empty` blanks the first "overlap" or the first "tile".
     """
@@ -95,9 +95,8 @@ def simulate(
             "warp": _waves(warp, ndim, warp_rng),
         }
         light = ndimage.map_coordinates(spline, to_world(tile, points).T + pad, prefilter=False).clip(0)
-        counts = noise_rng.poisson(tile["gain"] * (light * photons + 10)) + noise_rng.normal(
-            100, 3, len(light)
-        )
+        detected = noise_rng.poisson(tile["gain"] * (light * photons + 10))
+        counts = detected + noise_rng.normal(100, 3, len(light))  # the camera's offset and read noise
         arrays.append(counts.round().clip(0, 65535).astype(np.uint16).reshape(shape))
         tiles.append(tile)
     truth = {"seed": seed, "shape": list(shape), "grid": list(grid), "pad": pad, "tiles": tiles}
@@ -114,7 +113,7 @@ def make_tiles(out, **options):
 
 
 def through_a_lens(scene, seed=0, grid=(2, 2), shape=(600, 800), overlap=0.15, stage_error=20, corner=6):
-    """RGB tiles (cyx) of a (3, y, x) scene of 0..255, which is mirrored to size, and their truth.
+    """Return RGB tiles (cyx) of a (3, y, x) scene of 0..255, which is mirrored to size, and their truth.
 
     They have vignetting, noise, JPEG blocks, and a radial distortion of `corner` pixels in the corners.
     """
@@ -140,23 +139,20 @@ def through_a_lens(scene, seed=0, grid=(2, 2), shape=(600, 800), overlap=0.15, s
 
 
 def position_error(truth, found):
-    """Each tile's distance from its true position, once the common shift is taken off."""
+    """Return each tile's distance from its true position, once the common shift is taken off."""
     error = found - np.array([tile["position"] for tile in truth["tiles"]])
     return np.linalg.norm(error - error.mean(0), axis=1)
 
 
 def seam_error(truth, place):
-    """How far apart `place(tile index, points)` puts two tiles' views of the same specimen points."""
+    """Return how far apart `place(tile index, points)` puts two tiles' views of the same specimen points."""
     shape = truth["shape"]
     points = np.mgrid[tuple(slice(1, n, 4) for n in shape)].reshape(len(shape), -1).T.astype(float)
     errors = []
     for (i, a), (j, b) in itertools.combinations(enumerate(truth["tiles"]), 2):
-        near = points[
-            (
-                np.abs(points + a["position"] - b["position"] - np.divide(shape, 2))
-                < np.divide(shape, 2) + 30
-            ).all(1)
-        ]
+        half = np.divide(shape, 2)
+        from_centre_of_b = points + a["position"] - b["position"] - half
+        near = points[(np.abs(from_centre_of_b) < half + 30).all(1)]
         world = to_world(a, near)
         other = world - b["position"]
         for _ in range(6):  # invert the warp by fixed point
@@ -171,9 +167,11 @@ def rms(errors):
 
 
 def _waves(peak, ndim, rng):
-    """Three plane waves for each axis, 150 to 400 voxels long, that sum to at most `peak`."""
+    """Return three plane waves for each axis, 150 to 400 voxels long, that sum to at most `peak`."""
     waves = []
-    for axis in [*range(ndim)] * 3 if peak else []:
+    if not peak:
+        return waves
+    for axis in [*range(ndim)] * 3:
         k = rng.standard_normal(ndim)
         k *= 2 * np.pi / rng.uniform(150, 400) / np.linalg.norm(k)
         waves.append([axis, peak / 3, rng.uniform(0, 2 * np.pi), *k.tolist()])
@@ -181,17 +179,18 @@ def _waves(peak, ndim, rng):
 
 
 def as_staged(arrays, truth, **opening):
-    """Tiles in memory, at their stage positions."""
+    """Return tiles in memory, at their stage positions."""
     placed = zip(arrays, truth["tiles"], strict=True)
     return vp.open_tiles([vp.open(data, translation=tile["nominal"], **opening) for data, tile in placed])
 
 
 def cut(image, corners, shape, **opening):
-    """Tiles of `shape` that are exact copies of `image` from each corner on, and that say so."""
+    """Return exact copies of `shape` from each corner of `image`, with that corner as their translation."""
     boxes = [(..., *map(slice, corner, np.add(corner, shape))) for corner in corners]
     return [vp.open(image[box], translation=at, **opening) for box, at in zip(boxes, corners, strict=True)]
 
 
 def computed(result, **options):
+    """Run `result` in this process, and return it."""
     vp.run(result, **{"workers": 0, "progress": False} | options)
     return result

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,13 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from volproc.algorithms.stitching.blending import Placed, Warp, blend_tiles
+from volproc.algorithms.stitching.blending import PlacedTile, Warp, blend_tiles
+from volproc.algorithms.stitching.confidence import STATUSES, Match
 from volproc.algorithms.stitching.correlation import correlate
-from volproc.algorithms.stitching.mesh import displacement
-from volproc.algorithms.stitching.overlaps import offsets, overlapping_pairs
-from volproc.algorithms.stitching.solve import Links, solve_positions
-from volproc.algorithms.stitching.verdicts import STATUSES
-from volproc.algorithms.stitching.warping import Lookup
+from volproc.algorithms.stitching.overlaps import overlapping_pairs, pair_shifts
+from volproc.algorithms.stitching.solve import solve_positions
+from volproc.algorithms.stitching.warping import FieldSampler, displacements_at
 
 RNG = st.integers(0, 2**32).map(np.random.default_rng)
 NDIM = st.sampled_from([2, 3])
@@ -43,7 +43,7 @@ def test_each_shift_gets_the_correlation_of_its_overlap(rng, ndim):
 
 @few
 @given(RNG, NDIM)
-def test_a_lookup_samples_as_scipy_does(rng, ndim):
+def test_a_field_sampler_samples_as_scipy_does(rng, ndim):
     data, begin = rng.random((2, *rng.integers(1, 9, ndim)), np.float32), rng.integers(0, 5, ndim)
     field = rng.uniform(-2, 2, (ndim, *rng.integers(1, 5, ndim))).astype(np.float32)
     own = [np.arange(n) + rng.uniform(0, 5) for n in rng.integers(1, 8, ndim)]
@@ -51,18 +51,18 @@ def test_a_lookup_samples_as_scipy_does(rng, ndim):
     lattice = np.meshgrid(*nodes, indexing="ij")
     moves = [ndimage.map_coordinates(part, lattice, float, order=1, mode="nearest") for part in field]
     at = np.add(np.meshgrid(*own, indexing="ij"), moves)
-    lookup = Lookup(field, nodes, own, np.array([[2.0] * ndim, [7.0] * ndim]))
-    for order, (values, depths) in enumerate([lookup.nearest(data, begin), lookup.linear(data, begin)]):
+    sampler = FieldSampler(field, nodes, own, np.array([[2.0] * ndim, [7.0] * ndim]))
+    for order, (values, depths) in enumerate([sampler.nearest(data, begin), sampler.linear(data, begin)]):
         expected = [ndimage.map_coordinates(c, (at.T - begin).T, order=order, mode="nearest") for c in data]
         np.testing.assert_allclose(values, expected, atol=1e-5)
         np.testing.assert_allclose(depths, np.minimum(at - 2, 7 - at).clip(0).prod(0), atol=1e-4)
-    low, high = lookup.bounds()
+    low, high = sampler.bounds()
     assert ((low - 1e-6 <= at.T) & (high + 1e-6 >= at.T)).all()
 
 
 def fused(tiles, begin, end, blend):
     out = np.zeros((1, *(end - begin)), np.float32)
-    touching = [(t, a) for t, a in tiles if ((t.box()[0] < end) & (t.box()[1] > begin)).all()]
+    touching = [(t, a) for t, a in tiles if ((t.bounds()[0] < end) & (t.bounds()[1] > begin)).all()]
     parts = [(t, lambda b, e, a=a: a[(None, *map(slice, b, e))]) for t, a in touching]
     blend_tiles(parts, begin, out, blend, labels=False)
     return out[0]
@@ -71,7 +71,7 @@ def fused(tiles, begin, end, blend):
 def random_tile(rng, ndim, warped):
     shape, mesh = rng.integers(12, 20, ndim), rng.uniform(-1, 1, (ndim, *[2] * ndim)).astype(np.float32)
     warp = Warp(mesh, shape, np.ones(ndim), np.zeros(ndim)) if warped else None
-    return Placed(shape, rng.integers(8, 40, ndim) / 4, warp), rng.random(shape, np.float32)
+    return PlacedTile(shape, rng.integers(8, 40, ndim) / 4, warp), rng.random(shape, np.float32)
 
 
 @few
@@ -96,7 +96,7 @@ def test_a_warped_tile_is_fused_where_its_mesh_puts_it(rng, ndim):
         - 1
     )
     inner = ((own > 0) & (own < tile.shape - 1)).all(-1)
-    placed = tile.position + own[inner] + displacement(tile.warp.mesh, tile.shape, own[inner])
+    placed = tile.position + own[inner] + displacements_at(tile.warp.mesh, tile.shape, own[inner])
     errors = np.abs(placed - np.argwhere(inner))  # largest at the faces, where these steep meshes level off
     assert errors.mean() < 0.03 and errors.max() < 0.25
 
@@ -105,30 +105,25 @@ def grid_links(rng, rows, columns):
     stage = np.array(list(np.ndindex(rows, columns))) * 80.0
     shapes, truth = np.full(stage.shape, 100), stage + rng.uniform(-3, 3, stage.shape)
     pairs = overlapping_pairs(stage, stage + shapes)
-    ones = np.ones(len(pairs))
-    return (
-        stage,
-        shapes,
-        truth,
-        Links(pairs, offsets(truth, pairs), 0.9 * ones, 0.2 * ones, np.ones(pairs.shape)),
-    )
+    matches = [Match(shift, 0.9, 0.2, np.ones(2)) for shift in pair_shifts(truth, pairs)]
+    return stage, shapes, truth, pairs, matches
 
 
 @few
 @given(RNG, st.integers(2, 4), st.integers(2, 4))
 def test_any_one_confident_and_wrong_link_is_dropped(rng, rows, columns):
-    stage, shapes, truth, links = grid_links(rng, rows, columns)
-    wrong = rng.integers(len(links.pairs))
-    links.shifts[wrong, rng.integers(2)] += rng.choice([-1, 1]) * rng.uniform(14, 25)
-    links.rivalries[wrong] = 0.1
-    positions, status = solve_positions(stage, shapes, links, np.full(2, 3))
+    stage, shapes, truth, pairs, matches = grid_links(rng, rows, columns)
+    wrong = rng.integers(len(pairs))
+    matches[wrong].shift[rng.integers(2)] += rng.choice([-1, 1]) * rng.uniform(14, 25)
+    matches[wrong] = replace(matches[wrong], peak_ratio=0.1)
+    positions, status = solve_positions(stage, shapes, pairs, matches, np.full(2, 3))
     assert [(i, STATUSES[s]) for i, s in enumerate(status) if s] == [(wrong, "inconsistent")]
     np.testing.assert_allclose(positions - positions[0], truth - truth[0], atol=1e-6)
 
 
 def test_a_corner_alone_moves_no_tile():
-    stage, shapes, _, links = grid_links(np.random.default_rng(0), 2, 2)
-    links.scores[:2] = 0  # from tile 0 to its two sides
-    positions, status = solve_positions(stage, shapes, links, np.full(2, 3))
+    stage, shapes, _, pairs, matches = grid_links(np.random.default_rng(0), 2, 2)
+    matches[:2] = [replace(match, score=0) for match in matches[:2]]  # from tile 0 to its two sides
+    positions, status = solve_positions(stage, shapes, pairs, matches, np.full(2, 3))
     assert [STATUSES[s] for s in status[:3]] == ["empty", "empty", "ambiguous"]
     assert positions[0].tolist() == [0, 0]

@@ -55,6 +55,13 @@ def test_tiles_may_be_named_one_by_one_and_fused_as_staged(tmp_path, truth):
     assert not list(tmp_path.glob("*.layout.*"))
 
 
+def test_the_block_can_be_chosen_and_does_not_show():
+    stitch("tiles default.zarr --no-register")
+    stitch("tiles small.zarr --no-register --block 64,32")
+    assert vp.open("small.zarr").meta.chunks == (64, 32)
+    np.testing.assert_array_equal(vp.open("small.zarr").read(), vp.open("default.zarr").read())
+
+
 def test_an_output_among_its_tiles_does_not_become_one(tmp_path):
     for _ in range(2):
         stitch("tiles tiles/all.zarr --elastic off")
@@ -73,6 +80,7 @@ def test_overwrite_registers_again(tmp_path, truth):
     [
         ("--dry-run", 0, "pairs"),
         ("--grid 3x3", 2, "holds 9 tiles"),
+        ("--block 8,8,8", 2, "3 numbers"),
         ("--grid two", 2, "such as 3,4"),
         ("--no-register --stride 8", 2, "skip the registration"),
         ("--fiji tiles/truth.json", 2, "not an export"),

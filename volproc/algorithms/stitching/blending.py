@@ -1,6 +1,6 @@
-"""Placed tiles, and their blend on the voxels of the fused volume.
+"""Blending placed tiles into the voxels of the fused volume.
 
-Each voxel is computed from its own index alone, so that no block size changes a bit of it.
+Each voxel is computed from its own index alone, so that the result is the same, bit for bit, for any block.
 """
 
 from __future__ import annotations
@@ -13,149 +13,211 @@ from typing import Any
 import numpy as np
 
 from volproc.algorithms.casting import cast_exactly
-from volproc.algorithms.stitching.mesh import displacement, in_nodes, node_points
 from volproc.algorithms.stitching.sampling import Array, along, sample_lattice
-from volproc.algorithms.stitching.warping import Lookup
+from volproc.algorithms.stitching.warping import FieldSampler, displacements_at, node_points, nodes_per_voxel
 
 BLENDS = ("feather", "max", "nearest")
-_WHOLE = 2e-3  # a position this near to a whole voxel is taken as whole
-Reader = Callable[[Array, Array], Array]  # from a tile's `begin` and `end` to its voxels, channels first
+_SNAP_DISTANCE = 2e-3  # a position this near to a whole voxel is taken as whole
+_INVERSION_STEPS = 20
+_INVERSION_TOLERANCE = 0.01  # voxels
+
+ReadBox = Callable[[Array, Array], Array]  # (begin, end) in a tile -> its voxels, with the channels first
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)  # hashed by identity, for the cache of inverse meshes
 class Warp:
-    """A mesh over a tile of `shape`, for a level whose voxel p is that tile's `p * factor + offset`."""
+    """A tile's mesh, applied to the level that is fused.
+
+    The mesh and `shape` count voxels of level 0. Voxel p of the level lies at `p * factor + offset` there.
+    """
 
     mesh: Array
     shape: Array
     factor: Array
     offset: Array
 
-    def reach(self) -> tuple[Array, Array]:
-        """How far the level's near faces move at least, and its far faces at most."""
-        near = [part.take(0, axis).min() for axis, part in enumerate(self.mesh)]
-        far = [part.take(-1, axis).max() for axis, part in enumerate(self.mesh)]
-        return near / self.factor, far / self.factor
+    def face_displacements(self) -> tuple[Array, Array]:
+        """Return the level's lowest displacement on each low face, and its highest on each high face."""
+        low = [component.take(0, axis).min() for axis, component in enumerate(self.mesh)]
+        high = [component.take(-1, axis).max() for axis, component in enumerate(self.mesh)]
+        return low / self.factor, high / self.factor
 
-    def undo(self, placed: list[Array], box: Array) -> Lookup:
-        """The way back into the tile from a lattice of warped coordinates."""
-        inverse, margin, steps = _inverse(self)
-        spans = zip(placed, self.factor, self.offset + margin, steps, strict=True)
-        return Lookup(
-            inverse, [(at * factor + offset) * step for at, factor, offset, step in spans], placed, box
-        )
+    def sampler(self, coordinates: list[Array], faces: Array) -> FieldSampler:
+        """Return a sampler that leads back into the tile from a lattice of warped `coordinates`."""
+        inverse, margin, scale = _invert(self)
+        origin = self.offset + margin
+        node_coordinates = [
+            (vector * self.factor[axis] + origin[axis]) * scale[axis]
+            for axis, vector in enumerate(coordinates)
+        ]
+        return FieldSampler(inverse, node_coordinates, coordinates, faces)
 
 
 @functools.lru_cache(64)
-def _inverse(warp: Warp) -> tuple[Array, Array, Array]:
-    """The inverse mesh, twice as fine and wider by a margin; that margin; and its nodes per voxel."""
+def _invert(warp: Warp) -> tuple[Array, Array, Array]:
+    """Return the inverse mesh, the margin by which it is wider than the tile, and its nodes per voxel.
+
+    The inverse is twice as fine as the mesh, and is found by fixed-point iteration.
+    """
     margin = np.ceil(np.abs(warp.mesh).reshape(len(warp.mesh), -1).max(1))
-    shape, counts = warp.shape + 2 * margin, 2 * np.array(warp.mesh.shape[1:]) + 1
+    shape = warp.shape + 2 * margin
+    counts = 2 * np.array(warp.mesh.shape[1:]) + 1
     points = node_points(shape, counts) - margin
-    back = np.zeros_like(points)
-    for _ in range(20):
-        before, back = back, -displacement(warp.mesh, warp.shape, points + back)
-        if np.abs(back - before).max() < 0.01:
+    way_back = np.zeros_like(points)
+    for _ in range(_INVERSION_STEPS):
+        previous = way_back
+        way_back = -displacements_at(warp.mesh, warp.shape, points + previous)
+        if np.abs(way_back - previous).max() < _INVERSION_TOLERANCE:
             break
-    inverse = (back / warp.factor).T.reshape(-1, *counts).astype(np.float32, order="C")
-    return inverse, margin, in_nodes(shape, counts)
+    inverse = (way_back / warp.factor).T.reshape(-1, *counts).astype(np.float32, order="C")
+    return inverse, margin, nodes_per_voxel(shape, counts)
 
 
 @dataclass(frozen=True)
-class Placed:
-    """A tile of `shape` whose first voxel, before any warp, lies at `position` in the fused volume."""
+class PlacedTile:
+    """A tile whose first voxel, before any warp, lies at `position` in the fused volume."""
 
     shape: Array
     position: Array
     warp: Warp | None = None
 
-    def box(self) -> tuple[Array, Array]:
-        """The fused voxels whose centres may lie in the tile."""
-        near, far = self.warp.reach() if self.warp else (0, 0)
-        ends = np.ceil([self.position + near - 0.5, self.position + self.shape + far - 0.5]).astype(int)
-        return ends[0], ends[1]
+    def bounds(self) -> tuple[Array, Array]:
+        """Return the begin and the end of the fused voxels whose centres may lie in the tile."""
+        low = self.position
+        high = self.position + self.shape
+        if self.warp is not None:
+            low_displacement, high_displacement = self.warp.face_displacements()
+            low = low + low_displacement
+            high = high + high_displacement
+        return np.ceil(low - 0.5).astype(int), np.ceil(high - 0.5).astype(int)
 
 
-def on_common_grid(positions: Array) -> tuple[Array, Array]:
-    """An origin from which as many tiles as possible lie at whole voxels, and the positions from there."""
+def align_to_voxels(positions: Array) -> tuple[Array, Array]:
+    """Return the origin from which the most tiles lie at whole voxels, and the positions from there."""
     origin = np.zeros(positions.shape[1])
-    for axis, along_axis in enumerate(positions.T):
-        phases = np.round((along_axis - along_axis[0]) / _WHOLE) % round(1 / _WHOLE)
-        _, firsts, counts = np.unique(phases, return_index=True, return_counts=True)
-        origin[axis] = along_axis[firsts[counts.argmax()]]
-    moved = positions - origin
-    return origin, np.where(np.abs(moved - np.round(moved)) < _WHOLE, np.round(moved), moved)
+    for axis, coordinates in enumerate(positions.T):
+        # Each coordinate's fraction of a voxel, counted in snap distances.
+        fractions = np.round((coordinates - coordinates[0]) / _SNAP_DISTANCE) % round(1 / _SNAP_DISTANCE)
+        _, first_tiles, counts = np.unique(fractions, return_index=True, return_counts=True)
+        origin[axis] = coordinates[first_tiles[counts.argmax()]]
+    relative = positions - origin
+    rounded = np.round(relative)
+    return origin, np.where(np.abs(relative - rounded) < _SNAP_DISTANCE, rounded, relative)
 
 
 def blend_tiles(
-    tiles: Iterable[tuple[Placed, Reader]], begin: Array, out: Array, blend: str, *, labels: bool
+    tiles: Iterable[tuple[PlacedTile, ReadBox]], begin: Array, out: Array, blend: str, *, labels: bool
 ) -> None:
-    """Fill `out`, zeros with the channels first, with the fused voxels from `begin` on.
+    """Fill `out` with the fused voxels from `begin` on. It must hold zeros, and have the channels first.
 
-    A tile's weight falls linearly from its middle to each face. `feather` gives the weighted mean,
-    and `nearest` the heaviest tile's nearest voxel. Labels are never interpolated.
+    A tile's weight falls linearly from its middle to each face. The blend "feather" gives the weighted mean,
+    "max" the highest value, and "nearest" the nearest voxel of the tile with the highest weight. Labels are
+    never interpolated.
     """
-    exact = labels or blend == "nearest" or out.dtype.kind == "b"
-    working = np.result_type(out.dtype, np.float32)
-    fused = out if exact and blend != "feather" else np.zeros(out.shape, working)
-    total = np.zeros(out.shape[1:], np.float32)
+    interpolate = not (labels or blend == "nearest" or out.dtype.kind == "b")
+    float_type = np.result_type(out.dtype, np.float32)
+    needs_floats = interpolate or blend == "feather"
+    fused = np.zeros(out.shape, float_type) if needs_floats else out
+    fused_weights = np.zeros(out.shape[1:], np.float32)  # the sum so far for "feather", and else the highest
+    end = begin + fused_weights.shape
+
     for tile, read in tiles:
-        first, last = tile.box()
-        first, last = np.maximum(first, begin), np.minimum(last, begin + total.shape)
-        values, weight = _sample(tile, read, first, last, None if exact else working)
-        region = tuple(map(slice, first - begin, last - begin))
-        so_far, seen = fused[(slice(None), *region)], total[region]
+        tile_begin, tile_end = tile.bounds()
+        part_begin = np.maximum(tile_begin, begin)
+        part_end = np.minimum(tile_end, end)
+        values, weights = _sample_tile(tile, read, part_begin, part_end, float_type if interpolate else None)
+        box = tuple(map(slice, part_begin - begin, part_end - begin))
+        old_values = fused[(slice(None), *box)]
+        old_weights = fused_weights[box]
         if blend == "feather":
-            _average(so_far, seen, values, weight)
+            _update_mean(old_values, old_weights, values, weights)
+            continue
+        if blend == "nearest":
+            wins = weights > old_weights
         else:
-            better = weight > seen if blend == "nearest" else (weight > 0) & ((seen == 0) | (values > so_far))
-            np.copyto(so_far, values, where=better)
-            np.maximum(seen, weight, out=seen)
-    if fused is not out:
-        out[...] = fused if out.dtype.kind == "f" else np.rint(fused, out=fused)
+            wins = (weights > 0) & ((old_weights == 0) | (values > old_values))
+        np.copyto(old_values, values, where=wins)
+        np.maximum(old_weights, weights, out=old_weights)
+
+    if needs_floats:
+        if out.dtype.kind != "f":
+            np.rint(fused, out=fused)
+        out[...] = fused
 
 
-def _sample(
-    tile: Placed, read: Reader, first: Array, last: Array, dtype: np.dtype[Any] | None
+def _sample_tile(
+    tile: PlacedTile, read: ReadBox, begin: Array, end: Array, float_type: np.dtype[Any] | None
 ) -> tuple[Array, Array]:
-    """The tile's values and weights on a box of fused voxels: interpolated as `dtype`, else the nearest."""
-    at = [np.arange(b, e) - p for b, e, p in zip(first, last, tile.position, strict=True)]
-    # The nudge gives a voxel exactly on a face to the tile that begins there.
-    box = np.array([np.full(len(at), -0.5 - 1e-6), tile.shape - 0.5])
+    """Return a tile's values and weights at the fused voxels from `begin` to `end`.
+
+    The values are interpolated as `float_type`. If that is None, they are those of the nearest voxels.
+    """
+    ndim = len(begin)
+    coordinates = [np.arange(begin[axis], end[axis]) - tile.position[axis] for axis in range(ndim)]
+    # The nudge gives a voxel that lies exactly on a face to the tile that begins there.
+    faces = np.array([np.full(ndim, -0.5 - 1e-6), tile.shape - 0.5])
+
     if tile.warp is not None:
-        lookup = tile.warp.undo(at, box)
-        data, begin = _read(tile, read, *lookup.bounds(), dtype)
-        return lookup.nearest(data, begin) if dtype is None else lookup.linear(data, begin)
-    ramps = [
-        np.minimum(own - low, high - own).astype(np.float32) for own, low, high in zip(at, *box, strict=True)
-    ]
-    weight = functools.reduce(np.multiply, [along(ramp, axis, len(at)) for axis, ramp in enumerate(ramps)])
-    if dtype is None:
-        begin = np.floor(first - tile.position + 0.5).astype(int).clip(0, tile.shape - (last - first))
-        return read(begin, begin + last - first), weight
-    data, begin = _read(tile, read, first - tile.position, last - 1 - tile.position, dtype)
-    return sample_lattice(data, at, begin), weight
+        sampler = tile.warp.sampler(coordinates, faces)
+        data, data_begin = _read_around(tile, read, *sampler.bounds(), float_type)
+        if float_type is None:
+            return sampler.nearest(data, data_begin)
+        return sampler.linear(data, data_begin)
+
+    weights = _depths(coordinates, faces)
+    if float_type is None:
+        shape = end - begin
+        data_begin = np.floor(begin - tile.position + 0.5).astype(int).clip(0, tile.shape - shape)
+        return read(data_begin, data_begin + shape), weights
+    data, data_begin = _read_around(tile, read, begin - tile.position, end - 1 - tile.position, float_type)
+    return sample_lattice(data, coordinates, data_begin), weights
 
 
-def _read(
-    tile: Placed, read: Reader, low: Array, high: Array, dtype: np.dtype[Any] | None
+def _depths(coordinates: list[Array], faces: Array) -> Array:
+    """Return, for each point of a lattice, the product over the axes of its distance to the nearer face."""
+    low, high = faces
+    ramps = []
+    for axis, vector in enumerate(coordinates):
+        ramp = np.minimum(vector - low[axis], high[axis] - vector).astype(np.float32)
+        ramps.append(along(ramp, axis, len(coordinates)))
+    return functools.reduce(np.multiply, ramps)
+
+
+def _read_around(
+    tile: PlacedTile, read: ReadBox, low: Array, high: Array, float_type: np.dtype[Any] | None
 ) -> tuple[Array, Array]:
-    """The tile's voxels around the coordinates from `low` to `high`, and where they begin."""
-    begin, last = np.array([np.floor(low), np.ceil(high)], int).clip(0, tile.shape - 1)
+    """Return the tile's voxels around the coordinates from `low` to `high`, and where those voxels begin."""
+    begin = np.floor(low).astype(int).clip(0, tile.shape - 1)
+    last = np.ceil(high).astype(int).clip(0, tile.shape - 1)
     data = read(begin, last + 1)
-    if dtype is not None:
-        data = cast_exactly(data, dtype) if data.itemsize == 8 else data.astype(dtype)
-    return data, begin
+    if float_type is None:
+        return data, begin
+    if data.itemsize == 8:  # a float may be unable to hold a 64-bit integer
+        return cast_exactly(data, float_type), begin
+    return data.astype(float_type), begin
 
 
-def _average(mean: Array, total: Array, values: Array, weight: Array) -> None:
-    """A running mean, which unlike a sum gives back exactly the value on which all tiles agree."""
-    alone = total == 0
-    total += weight
-    if (shared := ~alone & (weight > 0)).any():
-        spans = (np.flatnonzero(shared.any(tuple({*range(total.ndim)} - {a}))) for a in range(total.ndim))
-        box = (..., *(slice(span[0], span[-1] + 1) for span in spans))
+def _update_mean(mean: Array, total_weights: Array, values: Array, weights: Array) -> None:
+    """Add one tile to a weighted running mean, in place.
+
+    Unlike a weighted sum, a running mean gives back exactly the value on which all tiles agree.
+    """
+    was_empty = total_weights == 0
+    total_weights += weights
+    shared = ~was_empty & (weights > 0)
+    if shared.any():
+        box = (..., *_bounding_box(shared))
         with np.errstate(invalid="ignore"):
-            step = (values[box] - mean[box]) * (weight[box] / total[box])
-        np.add(mean[box], step, out=mean[box], where=shared[box] & (values[box] != mean[box]))
-    np.copyto(mean, values, where=alone & (weight > 0))
+            change = (values[box] - mean[box]) * (weights[box] / total_weights[box])
+        np.add(mean[box], change, out=mean[box], where=shared[box] & (values[box] != mean[box]))
+    np.copyto(mean, values, where=was_empty & (weights > 0))
+
+
+def _bounding_box(mask: Array) -> list[slice]:
+    """Return the smallest box that holds all the true voxels of `mask`."""
+    box = []
+    for axis in range(mask.ndim):
+        other_axes = tuple(other for other in range(mask.ndim) if other != axis)
+        occupied = np.flatnonzero(mask.any(other_axes))
+        box.append(slice(occupied[0], occupied[-1] + 1))
+    return box

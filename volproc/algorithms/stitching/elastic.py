@@ -1,4 +1,8 @@
-"""Smooth meshes that bring the matched patches of all tiles together."""
+"""Fitting smooth meshes that bring the matched patches of all tiles together.
+
+A patch's *gap* is the distance between the places where its two tiles put it. `nodes` holds the
+displacements at the nodes of all tiles' meshes, as one array (nodes, ndim).
+"""
 
 from __future__ import annotations
 
@@ -10,23 +14,34 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
-from volproc.algorithms.stitching.mesh import node_counts, node_weights
 from volproc.algorithms.stitching.patches import Patches
 from volproc.algorithms.stitching.sampling import Array
+from volproc.algorithms.stitching.warping import node_counts, node_weights
 
-# What is expected of a warp, in voxels: its second and first differences between nodes, and its size.
-_BEND, _STRETCH, _SIZE = 0.15, 1.0, 10.0
-_FEWEST_HELD_OUT = 8
-_WORTH_IT = 0.05  # voxels; below this, a mesh adds more noise than it takes away
+# What is expected of a warp, in voxels.
+_USUAL_BEND = 0.15  # its second differences between nodes
+_USUAL_STRETCH = 1.0  # its first differences between nodes
+_USUAL_DISPLACEMENT = 10.0
+
+_HELD_OUT_FRACTION = 0.2
+_MIN_HELD_OUT = 8  # patches
+_SOFTENING = 8  # each softer fit divides the stiffness by this
+_MAX_SOFTENINGS = 3
+_NO_PROGRESS = 0.95  # a fit that leaves more than this fraction of the error is not pursued
+
+# Meshes are kept if they leave at most this fraction of the error, and remove at least this many voxels of
+# it. For a smaller gain, a mesh adds more noise than it takes away.
+_MAX_ERROR_LEFT = 0.85
+_MIN_GAIN = 0.05
 
 
 @dataclass(frozen=True)
-class Fit:
-    """Meshes by tile, if they are kept, and the error of held-out patches without and with them."""
+class MeshFit:
+    """The meshes, and how much they help. An error is None if it was not measured."""
 
-    meshes: dict[int, Array]
-    rigid_error: float | None
-    elastic_error: float | None
+    meshes: dict[int, Array]  # by tile; empty if the meshes are not kept
+    rigid_error: float | None  # the median gap of the held-out patches without meshes, in voxels
+    elastic_error: float | None  # the same with meshes
 
 
 def fit_meshes(
@@ -35,118 +50,161 @@ def fit_meshes(
     matches: Sequence[tuple[Array, Patches]],
     spacing: Array,
     *,
-    always: bool,
-) -> Fit:
-    """Fit a mesh to each tile. `matches` hold a pair, with points of one and displacements to the other's.
+    always_keep: bool,
+) -> MeshFit:
+    """Fit a mesh to each tile, with nodes at most `spacing` apart.
 
-    Unless `always`, the meshes are kept only if they clearly help patches that the fit has not seen.
+    Each of `matches` is a pair of tiles, and patches that lead from points of the first to the second.
+    Unless `always_keep`, the meshes are kept only if they clearly help patches that the fit has not seen.
     """
     if not any(len(patches.points) for _, patches in matches):
-        return Fit({}, None, None)
-    system = _System(shapes, positions, matches, spacing)
-    held_out, everything = (
-        np.random.default_rng(0).random(len(system.gaps)) < 0.2,
-        np.ones(len(system.gaps), bool),
-    )
-    nodes = np.zeros((system.spread.shape[1], shapes.shape[1]))
-    rigid = elastic = None
-    if held_out.sum() >= _FEWEST_HELD_OUT and (rigid := system.error(nodes, held_out)) > _WORTH_IT:
-        nodes, elastic = _validated(system, nodes, held_out)
-    if not (always or (rigid and elastic is not None and elastic < min(0.85 * rigid, rigid - _WORTH_IT))):
-        return Fit({}, rigid, elastic)
-    for steps in (40, 120):
-        nodes = system.fit(nodes, everything, steps)
-    parts = np.split(nodes.astype(np.float32), system.starts[1:-1])
-    meshes = [
-        np.ascontiguousarray(part.T).reshape(-1, *n) for part, n in zip(parts, system.counts, strict=True)
-    ]
-    return Fit({tile: mesh for tile, mesh in enumerate(meshes) if mesh.any()}, rigid, elastic)
+        return MeshFit({}, None, None)
+    problem = _MeshProblem(shapes, positions, matches, spacing)
+    n_patches = len(problem.gaps)
+    held_out = np.random.default_rng(0).random(n_patches) < _HELD_OUT_FRACTION
+    nodes = np.zeros((problem.first_nodes[-1], shapes.shape[1]))
+
+    rigid_error = elastic_error = None
+    helps = False
+    if held_out.sum() >= _MIN_HELD_OUT:
+        rigid_error = problem.median_gap(nodes, held_out)
+        if rigid_error > _MIN_GAIN:
+            nodes, elastic_error = _cross_validate(problem, nodes, held_out, rigid_error)
+            helps = elastic_error < min(_MAX_ERROR_LEFT * rigid_error, rigid_error - _MIN_GAIN)
+    if not (always_keep or helps):
+        return MeshFit({}, rigid_error, elastic_error)
+
+    for iterations in (40, 120):  # the patches are weighted anew between the two
+        nodes = problem.fit(nodes, np.ones(n_patches, bool), iterations)
+    return MeshFit(problem.meshes(nodes), rigid_error, elastic_error)
 
 
-def _validated(system: _System, rigid: Array, held_out: Array) -> tuple[Array, float]:
-    """A fit without the patches `held_out`, as stiff as suits those best, and their error."""
-    nodes = system.fit(rigid, ~held_out, 30)
-    if (error := system.error(nodes, held_out)) > 0.95 * system.error(rigid, held_out):
+def _cross_validate(
+    problem: _MeshProblem, nodes: Array, held_out: Array, rigid_error: float
+) -> tuple[Array, float]:
+    """Fit without the `held_out` patches. Return the nodes, and the error of those patches.
+
+    This also leaves `problem` with the stiffness that suits the held-out patches best.
+    """
+    training = ~held_out
+    nodes = problem.fit(nodes, training, iterations=30)
+    error = problem.median_gap(nodes, held_out)
+    if error > _NO_PROGRESS * rigid_error:
         return nodes, error
-    nodes = system.fit(nodes, ~held_out, 40)
-    error = system.error(nodes, held_out)
-    for _ in range(3):
-        system.stiffness /= 8
-        softer = system.fit(nodes, ~held_out, 40)
-        if system.error(softer, held_out) > 0.95 * error:
-            system.stiffness *= 8
+    nodes = problem.fit(nodes, training, iterations=40)
+    error = problem.median_gap(nodes, held_out)
+    for _ in range(_MAX_SOFTENINGS):
+        problem.stiffness /= _SOFTENING
+        softer_nodes = problem.fit(nodes, training, iterations=40)
+        softer_error = problem.median_gap(softer_nodes, held_out)
+        if softer_error > _NO_PROGRESS * error:
+            problem.stiffness *= _SOFTENING
             break
-        nodes, error = softer, system.error(softer, held_out)
+        nodes, error = softer_nodes, softer_error
     return nodes, error
 
 
-class _System:
-    """Least squares over the nodes of all tiles: `spread @ nodes` should close the `gaps`."""
+class _MeshProblem:
+    """Regularised least squares over the nodes of all tiles: `design @ nodes` should equal the `gaps`."""
 
     def __init__(
         self, shapes: Array, positions: Array, matches: Sequence[tuple[Array, Patches]], spacing: Array
     ) -> None:
         self.counts = node_counts(shapes, spacing)
-        self.starts = np.concatenate([[0], self.counts.prod(1).cumsum()])
+        # Where each tile's nodes begin in `nodes`, and last the number of all nodes.
+        self.first_nodes = np.concatenate([[0], self.counts.prod(1).cumsum()])
+
+        # A patch's row interpolates the first tile's mesh, and subtracts the second tile's.
         columns, values, gaps = [], [], []
         for (i, j), patches in matches:
-            here, weights = node_weights(patches.points, shapes[i], self.counts[i])
-            there, others = node_weights(patches.points + patches.displacements, shapes[j], self.counts[j])
-            columns.append(np.hstack([here + self.starts[i], there + self.starts[j]]).astype(np.int32))
-            values.append(np.hstack([weights, -others]))
+            nodes_i, weights_i = node_weights(patches.points, shapes[i], self.counts[i])
+            nodes_j, weights_j = node_weights(
+                patches.points + patches.displacements, shapes[j], self.counts[j]
+            )
+            both = np.hstack([nodes_i + self.first_nodes[i], nodes_j + self.first_nodes[j]])
+            columns.append(both.astype(np.int32))
+            values.append(np.hstack([weights_i, -weights_j]))
             gaps.append(patches.displacements + positions[j] - positions[i])
         self.gaps = np.concatenate(gaps)
         self.information = np.concatenate([patches.information for _, patches in matches])
-        rows = np.arange(len(self.gaps) + 1) * columns[0].shape[1]
-        self.spread = sparse.csr_array(
-            (np.concatenate(values).ravel(), np.concatenate(columns).ravel(), rows),
-            (len(self.gaps), self.starts[-1]),
+        row_starts = np.arange(len(self.gaps) + 1) * columns[0].shape[1]
+        self.design = sparse.csr_array(
+            (np.concatenate(values).ravel(), np.concatenate(columns).ravel(), row_starts),
+            shape=(len(self.gaps), self.first_nodes[-1]),
         )
-        stiffness = functools.cache(_stiffness)
-        self.stiffness = sparse.block_diag([stiffness(*counts) for counts in self.counts], "csr")
+        stiffness_for = functools.cache(_stiffness_matrix)  # most tiles have the same shape
+        self.stiffness = sparse.block_diag([stiffness_for(*counts) for counts in self.counts], "csr")
 
-    def error(self, nodes: Array, which: Array) -> float:
-        """The median gap that is left, in voxels, along the directions that the patches can see."""
-        trace = np.trace(self.information, axis1=1, axis2=2) / nodes.shape[1]
-        return float(np.sqrt(np.median((self._misfit(nodes) / trace)[which])))
+    def median_gap(self, nodes: Array, selected: Array) -> float:
+        """Return the median gap left in the `selected` patches, in voxels, along directions that they see."""
+        mean_information = np.trace(self.information, axis1=1, axis2=2) / nodes.shape[1]
+        squared_gaps = self._misfits(nodes) / mean_information
+        return float(np.sqrt(np.median(squared_gaps[selected])))
 
-    def fit(self, nodes: Array, which: Array, steps: int) -> Array:
-        """Reweighted from `nodes`, so that patches far from the others' consensus count for little."""
-        misfit = self._misfit(nodes)
-        scale = max(9 * np.median(misfit[which]), 9)
-        weights = which / (1 + misfit / scale) ** (2 if nodes.any() else 1)
-        return self._solve(nodes, self.information * weights[:, None, None], steps)
+    def fit(self, nodes: Array, selected: Array, iterations: int) -> Array:
+        """Return `nodes` improved to fit the `selected` patches.
 
-    def _misfit(self, nodes: Array) -> Array:
-        left = self.gaps - self.spread @ nodes
-        return np.einsum("ni,nij,nj->n", left, self.information, left).clip(0)
+        A patch that is far from what `nodes` says counts for little.
+        """
+        misfits = self._misfits(nodes)
+        scale = max(9 * np.median(misfits[selected]), 9)  # three standard deviations, squared
+        power = 2 if nodes.any() else 1  # before the first fit, a large gap may well be the warp itself
+        weights = selected / (1 + misfits / scale) ** power
+        return self._solve(nodes, self.information * weights[:, None, None], iterations)
 
-    def _solve(self, nodes: Array, information: Array, steps: int) -> Array:
-        def gathered(gaps: Array) -> Array:
-            return self.spread.T @ np.einsum("nij,nj->ni", information, gaps)
+    def meshes(self, nodes: Array) -> dict[int, Array]:
+        """Return the mesh of each tile that is warped at all."""
+        meshes = {}
+        for tile, part in enumerate(np.split(nodes.astype(np.float32), self.first_nodes[1:-1])):
+            if part.any():
+                meshes[tile] = np.ascontiguousarray(part.T).reshape(-1, *self.counts[tile])
+        return meshes
 
-        def apply(flat: Array) -> Array:
-            trial = flat.reshape(nodes.shape)
-            return (gathered(self.spread @ trial) + self.stiffness @ trial).ravel()
+    def _misfits(self, nodes: Array) -> Array:
+        """Return the square of the gap that is left in each patch, in its own standard deviations."""
+        residuals = self.gaps - self.design @ nodes
+        return np.einsum("ni,nij,nj->n", residuals, self.information, residuals).clip(0)
 
-        diagonal = self.spread.power(2).T @ information.diagonal(axis1=1, axis2=2)
-        jacobi = sparse.diags_array(1 / (diagonal + self.stiffness.diagonal()[:, None]).ravel())
-        operator = linalg.LinearOperator(jacobi.shape, apply, dtype=float)
-        # What is still unsettled after these many steps is a slow drift far from any seam.
-        found, _ = linalg.cg(
-            operator, gathered(self.gaps).ravel(), nodes.ravel(), rtol=1e-4, maxiter=steps, M=jacobi
+    def _solve(self, nodes: Array, information: Array, iterations: int) -> Array:
+        """Solve the normal equations by conjugate gradients, starting from `nodes`."""
+
+        def to_nodes(gaps: Array) -> Array:
+            return self.design.T @ np.einsum("nij,nj->ni", information, gaps)
+
+        def multiply(flat_nodes: Array) -> Array:
+            trial = flat_nodes.reshape(nodes.shape)
+            return (to_nodes(self.design @ trial) + self.stiffness @ trial).ravel()
+
+        diagonal = self.design.power(2).T @ information.diagonal(axis1=1, axis2=2)
+        preconditioner = sparse.diags_array(1 / (diagonal + self.stiffness.diagonal()[:, None]).ravel())
+        operator = linalg.LinearOperator(preconditioner.shape, multiply, dtype=float)
+        # What has not converged after these iterations is a slow drift far from any seam.
+        solution, _ = linalg.cg(
+            operator,
+            to_nodes(self.gaps).ravel(),
+            nodes.ravel(),
+            rtol=1e-4,
+            maxiter=iterations,
+            M=preconditioner,
         )
-        return found.reshape(nodes.shape)
+        return solution.reshape(nodes.shape)
 
 
-def _stiffness(*counts: int) -> sparse.csr_array:
-    """The cost of bending, stretching and moving one tile's nodes, as a quadratic form."""
+def _stiffness_matrix(*counts: int) -> sparse.csr_array:
+    """Return the cost of bending, stretching and moving one tile's nodes, as a quadratic form."""
 
-    def squared(orders: Array) -> sparse.csr_array:
-        factors = [np.diff(np.eye(n), order, axis=0) for n, order in zip(counts, orders, strict=True)]
-        return functools.reduce(sparse.kron, [sparse.csr_array(f.T @ f) for f in factors])
+    def squared_differences(orders: Array) -> sparse.csr_array:
+        """Return the form for the sum of squared differences that have the given order along each axis."""
+        factors = []
+        for count, order in zip(counts, orders, strict=True):
+            difference = np.diff(np.eye(count), order, axis=0)
+            factors.append(sparse.csr_array(difference.T @ difference))
+        return functools.reduce(sparse.kron, factors)
 
-    steps = np.eye(len(counts), dtype=int)
-    bend = sum(squared(first + second) for first in steps for second in steps)
-    stretch = sum(squared(step) for step in steps)
-    return sparse.csr_array(bend / _BEND**2 + stretch / _STRETCH**2 + squared(0 * steps[0]) / _SIZE**2)
+    axes = np.eye(len(counts), dtype=int)
+    bend = sum(squared_differences(first + second) for first in axes for second in axes)
+    stretch = sum(squared_differences(axis) for axis in axes)
+    move = squared_differences(np.zeros(len(counts), int))
+    return sparse.csr_array(
+        bend / _USUAL_BEND**2 + stretch / _USUAL_STRETCH**2 + move / _USUAL_DISPLACEMENT**2
+    )

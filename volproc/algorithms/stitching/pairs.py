@@ -1,124 +1,154 @@
-"""Measuring two tiles against each other, in bounded memory however large their overlap."""
+"""Measuring two tiles against each other, in bounded memory however large their overlap is.
+
+A shift says where in tile `a` the first voxel of tile `b` lies.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from volproc.algorithms.stitching.confidence import Match, certainty, is_plausible
 from volproc.algorithms.stitching.correlation import best_shift, is_dust
-from volproc.algorithms.stitching.patches import Patches, match_patches, refine_shift
-from volproc.algorithms.stitching.sampling import Array, binned, bins_for
-from volproc.algorithms.stitching.verdicts import certainty, is_plausible
+from volproc.algorithms.stitching.patches import Patches, match_patches, refine_displacement
+from volproc.algorithms.stitching.sampling import Array, bin_means, choose_bins
 
-_SEARCH_VOXELS = 2**18
-_SEARCH_LENGTH = 256  # binned this far, a lens's distortion is about a voxel and does not blur the peak
-_CONVINCING = 0.15  # a certainty at which no other scale is tried
+_SEARCH_VOXELS = 2**18  # the usual size of the images that are correlated
+_SEARCH_LENGTH = 256  # binned to this length, a lens's distortion is about a voxel and does not blur the peak
+_MAX_SEARCH_VOXELS = 8 * _SEARCH_VOXELS
+_MIN_HALVED_LENGTH = 32  # the coarsest search bins an axis once more only if it is this long
+_SUFFICIENT_CERTAINTY = 0.15  # above this, no other binning is tried
+_MIN_STRIDE = 4  # bins between patches
+_CLEARLY_MORE = 1.15  # times the information of the patches from an earlier shift
 
 
 @dataclass(frozen=True)
-class Image:
-    """A tile that is read on demand. `read(begin, end, bins)` gives float32 means over whole bins."""
+class LazyTile:
+    """A tile whose voxels are read on demand."""
 
     shape: Array
     voxel_size: Array
-    read: Callable[[Array, Array, Array], Array]
+    read: Callable[[Array, Array, Array], Array]  # (begin, end, bins) -> float32 means over whole bins
 
 
-@dataclass(frozen=True)
-class Match:
-    """Where in the first tile the second one's first voxel lies, and how sure that is."""
-
-    shift: Array
-    score: float
-    rivalry: float
-    precision: Array  # for each axis, 1 / variance
-
-
-def search(a: Image, b: Image, low: Array, high: Array) -> Match | None:
-    """The best shift from `low` to `high`, to a fraction of a bin. None if nothing correlates."""
-    low, high = np.floor(low).astype(int), np.ceil(high).astype(int)
+def search_shift(a: LazyTile, b: LazyTile, low: Array, high: Array) -> Match | None:
+    """Return the best shift from `low` to `high`, to a fraction of a bin, or None if nothing correlates."""
+    low = np.floor(low).astype(int)
+    high = np.ceil(high).astype(int)
+    # The part of each tile that overlaps the other at some shift.
     begin_a, end_a = low.clip(0), np.minimum(high + b.shape, a.shape)
     begin_b, end_b = (-high).clip(0), np.minimum(a.shape - low, b.shape)
     if (begin_a >= end_a).any() or (begin_b >= end_b).any():
         return None
-    shape = np.maximum(end_a - begin_a, end_b - begin_b)
-    most = np.minimum(end_a - begin_a, end_b - begin_b)
-    fine = np.minimum(bins_for(shape, a.voxel_size, 8 * _SEARCH_VOXELS), most)
-    images = a.read(begin_a, end_a, fine), b.read(begin_b, end_b, fine)
-    usual = bins_for(shape // fine, a.voxel_size * fine, _SEARCH_VOXELS, _SEARCH_LENGTH)
-    coarse = usual * np.where(shape // fine // usual >= 32, 2, 1)
-    best, origin = None, begin_a - begin_b
-    # Fine detail shows best with no binning, and a faint or warped specimen with more.
-    for more in dict.fromkeys(tuple(np.minimum(k, most // fine)) for k in (usual, usual**0, coarse)):
-        bins = fine * more
-        small_a, small_b = (binned(image, more) for image in images)
-        found = best_shift(small_a, small_b, (low - origin) // bins, -((origin - high) // bins))
-        if found is None:
+    larger = np.maximum(end_a - begin_a, end_b - begin_b)
+    smaller = np.minimum(end_a - begin_a, end_b - begin_b)
+    read_bins = np.minimum(choose_bins(larger, a.voxel_size, _MAX_SEARCH_VOXELS), smaller)
+    part_a = a.read(begin_a, end_a, read_bins)
+    part_b = b.read(begin_b, end_b, read_bins)
+    origin = begin_a - begin_b  # the shift between the tiles when that between their parts is 0
+
+    best = None
+    for more_bins in _bins_to_try(larger // read_bins, a.voxel_size * read_bins, smaller // read_bins):
+        bins = read_bins * more_bins
+        binned_a = bin_means(part_a, more_bins)
+        binned_b = bin_means(part_b, more_bins)
+        binned_low = (low - origin) // bins
+        binned_high = -((origin - high) // bins)  # rounded up
+        match = best_shift(binned_a, binned_b, binned_low, binned_high)
+        if match is None:
             continue
-        shift, score, rivalry = found
-        twins = partial(_box, b, begin_a, bins), partial(_box, a, begin_b, bins)
-        if is_plausible(score, rivalry) and is_dust(small_a, small_b, shift, twins):
-            rivalry = 1.0
-        if best is None or certainty(score, rivalry) > certainty(best.score, best.rivalry):
-            best = Match(origin + shift * bins, score, rivalry, 1 / bins**2)
-        if certainty(best.score, best.rivalry) > _CONVINCING:
+        if is_plausible(match.score, match.peak_ratio):
+            a_in_other = partial(_read_bins, b, begin_a, bins)
+            b_in_other = partial(_read_bins, a, begin_b, bins)
+            if is_dust(binned_a, binned_b, match.shift, a_in_other, b_in_other):
+                match = replace(match, peak_ratio=1.0)  # which makes it ambiguous
+        if best is None or _certainty(match) > _certainty(best):
+            best = replace(match, shift=origin + match.shift * bins, precision=match.precision / bins**2)
+        if _certainty(best) > _SUFFICIENT_CERTAINTY:
             break
     return best
 
 
-def _box(image: Image, origin: Array, bins: Array, begin: Array, end: Array) -> Array | None:
-    """A box that is counted in bins from `origin`. None if the image ends before it does."""
-    begin, end = origin + begin * bins, origin + end * bins
-    return image.read(begin, end, bins) if (end <= image.shape).all() else None
-
-
-def refine(a: Image, b: Image, match: Match) -> Match:
-    """`match` to a small fraction of a voxel."""
-    overlap = _Overlap(a, b, match.shift)
-    displacement, information = refine_shift(*overlap.images, overlap.displacement)
-    precision = (
-        match.precision + 1 / np.linalg.inv(information + np.eye(len(a.shape))).diagonal() / overlap.bins**2
+def refine_match(a: LazyTile, b: LazyTile, match: Match) -> Match:
+    """Return `match` with its shift refined to a small fraction of a voxel."""
+    overlap = _BinnedOverlap(a, b, match.shift)
+    displacement, information = refine_displacement(overlap.in_a, overlap.in_b, overlap.displacement)
+    variance = np.linalg.inv(information + np.eye(len(a.shape))).diagonal()  # in bins
+    return replace(
+        match,
+        shift=overlap.whole_shift - displacement * overlap.bins,
+        precision=match.precision + 1 / variance / overlap.bins**2,
     )
-    return Match(overlap.whole - displacement * overlap.bins, match.score, match.rivalry, precision)
 
 
-def correspondences(a: Image, b: Image, shifts: list[Array], stride: Array) -> Patches | None:
-    """Points of `a`, each with the displacement to the point of `b` that shows the same.
+def match_overlap(a: LazyTile, b: LazyTile, shifts: list[Array], stride: Array) -> Patches | None:
+    """Return points of `a`, each with its displacement to the point of `b` that shows the same thing.
 
-    They start from the first of `shifts`, unless another gives clearly more.
+    The search starts from each of `shifts`. The result from the first is returned, unless another has
+    clearly more information. Return None if no patch matches.
     """
-    best, most = None, 0.0
+    best = None
+    most_information = 0.0
     for shift in shifts:
-        if ((-b.shape < shift) & (shift < a.shape)).all():
-            found = _patches(a, b, shift, stride)
-            if (information := np.trace(found.information, axis1=1, axis2=2).sum()) > 1.15 * most:
-                best, most = found, information
+        tiles_overlap = ((-b.shape < shift) & (shift < a.shape)).all()
+        if not tiles_overlap:
+            continue
+        patches = _match_from(a, b, shift, stride)
+        information = np.trace(patches.information, axis1=1, axis2=2).sum()
+        if information > _CLEARLY_MORE * most_information:
+            best = patches
+            most_information = information
     return best
 
 
-def _patches(a: Image, b: Image, shift: Array, stride: Array) -> Patches:
-    overlap = _Overlap(a, b, shift)
+def _bins_to_try(shape: Array, voxel_size: Array, max_bins: Array) -> list[tuple[int, ...]]:
+    """Return the distinct bin shapes for a search, in order: the usual one, none, and a coarser one.
+
+    Fine detail shows best with no binning, and a faint or warped specimen with more.
+    """
+    usual = choose_bins(shape, voxel_size, _SEARCH_VOXELS, _SEARCH_LENGTH)
+    coarse = usual * np.where(shape // usual >= _MIN_HALVED_LENGTH, 2, 1)
+    candidates = [tuple(np.minimum(bins, max_bins)) for bins in (usual, np.ones_like(usual), coarse)]
+    return list(dict.fromkeys(candidates))
+
+
+def _certainty(match: Match) -> float:
+    return certainty(match.score, match.peak_ratio)
+
+
+def _read_bins(tile: LazyTile, origin: Array, bins: Array, begin: Array, end: Array) -> Array | None:
+    """Read a box that is counted in bins from `origin`. Return None if the tile ends before the box does."""
+    voxel_begin = origin + begin * bins
+    voxel_end = origin + end * bins
+    if (voxel_end > tile.shape).any():
+        return None
+    return tile.read(voxel_begin, voxel_end, bins)
+
+
+def _match_from(a: LazyTile, b: LazyTile, shift: Array, stride: Array) -> Patches:
+    """Return the patches that match near one `shift`, in voxels of the tiles."""
+    overlap = _BinnedOverlap(a, b, shift)
     bins = overlap.bins
-    found = match_patches(*overlap.images, overlap.displacement, np.maximum(stride / bins, 4))
+    binned_stride = np.maximum(stride / bins, _MIN_STRIDE)
+    patches = match_patches(overlap.in_a, overlap.in_b, overlap.displacement, binned_stride)
     return Patches(
-        overlap.begin + (found.points + 0.5) * bins - 0.5,
-        found.displacements * bins - overlap.whole,
-        found.information / np.outer(bins, bins),
+        points=overlap.begin + (patches.points + 0.5) * bins - 0.5,
+        displacements=patches.displacements * bins - overlap.whole_shift,
+        information=patches.information / np.outer(bins, bins),
     )
 
 
-class _Overlap:
-    """What two tiles share at the whole-voxel shift nearest to `shift`."""
+class _BinnedOverlap:
+    """The voxels that two tiles share at the whole-voxel shift nearest to `shift`, binned if need be."""
 
-    def __init__(self, a: Image, b: Image, shift: Array) -> None:
-        self.whole = np.round(shift).astype(int).clip(1 - b.shape, a.shape - 1)
-        self.begin, end = self.whole.clip(0), np.minimum(self.whole + b.shape, a.shape)
-        self.bins = bins_for(end - self.begin, a.voxel_size)
-        self.displacement = (self.whole - shift) / self.bins
-        self.images = (
-            a.read(self.begin, end, self.bins),
-            b.read(self.begin - self.whole, end - self.whole, self.bins),
-        )
+    def __init__(self, a: LazyTile, b: LazyTile, shift: Array) -> None:
+        self.whole_shift = np.round(shift).astype(int).clip(1 - b.shape, a.shape - 1)
+        self.begin = self.whole_shift.clip(0)  # in `a`
+        end = np.minimum(self.whole_shift + b.shape, a.shape)
+        self.bins = choose_bins(end - self.begin, a.voxel_size)
+        self.in_a = a.read(self.begin, end, self.bins)
+        self.in_b = b.read(self.begin - self.whole_shift, end - self.whole_shift, self.bins)
+        self.displacement = (self.whole_shift - shift) / self.bins  # what rounding left between the two

@@ -9,57 +9,78 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
-OVERLAP_VOXELS = 2**22  # an overlap with more is binned
+MAX_OVERLAP_VOXELS = 2**22  # a larger overlap is binned as it is read
+MIN_BINNED_LENGTH = 24  # binning avoids making an axis shorter than this
 
 
 def along(values: Array, axis: int, ndim: int) -> Array:
-    """A vector, shaped to broadcast along one of `ndim` axes."""
+    """Return a vector reshaped so that it broadcasts along one of `ndim` axes."""
     return values.reshape([-1 if other == axis else 1 for other in range(ndim)])
 
 
-def binned(data: Array, bins: ArrayLike) -> Array:
-    """Means over whole bins, as float32. What is left over at the far ends is dropped."""
+def bin_means(data: Array, bins: ArrayLike) -> Array:
+    """Return the float32 means over bins of the shape `bins`. Partial bins at the far ends are dropped."""
     sizes = np.asarray(bins)
     for axis, size in enumerate(sizes.tolist()):
         if size > 1:
-            stop, before = data.shape[axis] // size * size, (slice(None),) * axis
-            total = data[(*before, slice(0, stop, size))].astype(np.float32)
+            stop = data.shape[axis] // size * size
+            total = _slice_axis(data, axis, slice(0, stop, size)).astype(np.float32)
             for first in range(1, size):
-                total += data[(*before, slice(first, stop, size))]
+                total += _slice_axis(data, axis, slice(first, stop, size))
             data = total
     return np.divide(data, int(sizes.prod()), dtype=np.float32)
 
 
-def bins_for(shape: Array, voxel_size: Array, voxels: int = OVERLAP_VOXELS, length: float = np.inf) -> Array:
-    """Bins that leave at most `voxels`, and no axis above `length`, as near to cubes as thin axes allow."""
+def choose_bins(
+    shape: Array, voxel_size: Array, max_voxels: int = MAX_OVERLAP_VOXELS, max_length: float = np.inf
+) -> Array:
+    """Return a bin shape that leaves at most `max_voxels`, and no axis longer than `max_length`.
+
+    The bins are as close to physical cubes as the thin axes of `shape` allow.
+    """
     bins = np.ones(len(shape), int)
-    while (left := shape // bins).prod() > voxels or left.max() > length:
-        thick = shape // (bins + 1) >= 24
-        bins[np.where(thick, bins * voxel_size, np.inf).argmin() if thick.any() else left.argmax()] += 1
-    return bins
+    while True:
+        binned_shape = shape // bins
+        if binned_shape.prod() <= max_voxels and binned_shape.max() <= max_length:
+            return bins
+        is_thick = shape // (bins + 1) >= MIN_BINNED_LENGTH
+        if is_thick.any():
+            finest_axis = np.where(is_thick, bins * voxel_size, np.inf).argmin()
+            bins[finest_axis] += 1
+        else:
+            bins[binned_shape.argmax()] += 1
 
 
 def sample_lattice(data: Array, coordinates: Sequence[Array], begin: ArrayLike = 0) -> Array:
-    """Interpolate the last axes of `data` at all combinations of `coordinates`, one vector for each axis.
+    """Interpolate the last axes of `data` linearly, at all combinations of `coordinates`.
 
-    The first voxel is at `begin`. Beyond the edge, the edge's value holds.
+    `coordinates` has one vector for each of those axes, and `begin` is the coordinate of the first voxel.
+    Beyond the edge of `data`, the value at the edge is repeated.
     """
+    leading_axes = data.ndim - len(coordinates)
     firsts = np.broadcast_to(begin, len(coordinates))
-    for axis, (at, first) in enumerate(zip(coordinates, firsts, strict=True), data.ndim - len(coordinates)):
-        at = np.clip(at, first, first + data.shape[axis] - 1)
-        below = np.floor(at)
-        fraction, index = (at - below).astype(data.dtype), below.astype(np.intp) - first
-        low = _take(data, index, axis)
+    for axis, (wanted, first) in enumerate(zip(coordinates, firsts, strict=True), leading_axes):
+        wanted = np.clip(wanted, first, first + data.shape[axis] - 1)
+        floor = np.floor(wanted)
+        fraction = (wanted - floor).astype(data.dtype)
+        index = floor.astype(np.intp) - first
+        below = _take(data, index, axis)
         if fraction.any():
-            data = _take(data, index + (fraction > 0), axis) - low
+            data = _take(data, index + (fraction > 0), axis) - below
             data *= along(fraction, axis, data.ndim)
-            data += low
+            data += below
         else:
-            data = low
+            data = below
     return data
 
 
 def _take(data: Array, index: Array, axis: int) -> Array:
+    """Return `data.take(index, axis)`, without a copy if the indices are consecutive."""
     if (np.diff(index) == 1).all():
-        return data[(*(slice(None),) * axis, slice(index[0], index[-1] + 1))]
+        return _slice_axis(data, axis, slice(index[0], index[-1] + 1))
     return data.take(index, axis)
+
+
+def _slice_axis(data: Array, axis: int, part: slice) -> Array:
+    earlier_axes = (slice(None),) * axis
+    return data[(*earlier_axes, part)]

@@ -1,137 +1,188 @@
-"""Tile positions from the shifts measured between pairs."""
+"""Placing all tiles at once, from the shifts that were measured between pairs.
+
+A tile's *move* is its distance from its stage position. A link's *correction* is its measured shift minus
+the shift between the stage positions: the difference that it asks for between the moves of its two tiles.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
-from volproc.algorithms.stitching.overlaps import offsets, shared_extents
-from volproc.algorithms.stitching.sampling import Array
-from volproc.algorithms.stitching.verdicts import (
+from volproc.algorithms.stitching.confidence import (
     AMBIGUOUS,
     EMPTY,
     INCONSISTENT,
     KEPT,
+    Match,
     certainty,
     is_empty,
     is_plausible,
 )
+from volproc.algorithms.stitching.overlaps import overlap_shapes, pair_shifts
+from volproc.algorithms.stitching.sampling import Array
 
-_THINNEST = 8  # voxels of overlap; a pair that turns out to share less had nothing to match
-
-
-@dataclass(frozen=True)
-class Links:
-    """For each pair of tiles, the fields of its `Match`. Where nothing was found, the score is 0."""
-
-    pairs: Array
-    shifts: Array
-    scores: Array
-    rivalries: Array
-    precisions: Array
+_MIN_OVERLAP_WIDTH = 8  # voxels; a pair that turns out to share less had nothing to match
+_CORNER_RATIO = 2.5  # a pair is a corner if a third tile shares this many times more with both of its tiles
+_UNCONFIRMED_TRUST = 0.4  # the weight of a doubtful link that no other has confirmed
+_REWEIGHTING_STEPS = 25
+_MIN_ERROR = 0.005  # voxels; no link is trusted more than this, so that none outweighs all others
 
 
-def solve_positions(stage: Array, shapes: Array, links: Links, tolerance: Array) -> tuple[Array, Array]:
-    """Each tile's position, and each link's index in `STATUSES`.
+def solve_positions(
+    stage_positions: Array, shapes: Array, pairs: Array, matches: Sequence[Match], tolerance: Array
+) -> tuple[Array, Array]:
+    """Return each tile's position, and each link's status as an index into `STATUSES`.
 
-    A group of linked tiles stays, as a whole, where the stage put it. A link is inconsistent
-    if the others disagree with it by more than `tolerance`.
+    `matches` has an entry for each of `pairs`, with a score of 0 where nothing was found. A link is
+    inconsistent if the others disagree with it by more than `tolerance`. Each group of linked tiles stays,
+    as a whole, where the stage put it.
     """
-    count, pairs, surprise = len(stage), links.pairs, links.shifts - offsets(stage, links.pairs)
-    distinct = certainty(links.scores, links.rivalries) > 0
-    # Two unrelated corners with one nucleus each match well, so a corner alone moves no tile.
-    sure = distinct & ~_corners(count, pairs, shared_extents(stage, shapes, pairs).prod(1))
-    doubtful = is_plausible(links.scores, links.rivalries) & ~sure
-    joining = sure | _borne_out(count, pairs, surprise, sure, doubtful, tolerance)
-    groups = connected(count, pairs[joining])
-    used = np.flatnonzero(joining | (doubtful & (groups[pairs[:, 0]] == groups[pairs[:, 1]])))
-    # Among links that contradict each other, the one that is least distinct and furthest from the stage goes.
-    distance = np.linalg.norm(surprise, axis=1)
-    usual = np.median(distance[joining]) if joining.any() else 0
-    trust = (1.2 - links.rivalries) * np.where(joining, 1, 0.4) / np.sqrt(1 + distance / (usual + 1))
-    misfit = _misfits(count, pairs[used], surprise[used], trust[used], tolerance)
-    kept, weights = used[misfit <= 1], _precise(links.precisions[used][misfit <= 1], misfit[misfit <= 1])
-    moves, groups = _fit(count, pairs[kept], surprise[kept], weights), connected(count, pairs[kept])
-    means = np.stack([np.bincount(groups, move) for move in moves.T], 1) / np.bincount(groups)[:, None]
-    # By whole voxels, so that tiles a whole number of voxels apart are fused without interpolation.
-    positions = stage + moves - np.round(means)[groups]
-    thin = (shared_extents(positions, shapes, pairs) < np.minimum(_THINNEST, shapes.min(0) / 4)).any(1)
-    status = np.where(distinct & np.isin(np.arange(len(pairs)), used), INCONSISTENT, AMBIGUOUS)
-    status[is_empty(links.scores, links.rivalries) | (thin & ~sure)] = EMPTY
+    n_tiles, ndim = stage_positions.shape
+    shifts = np.array([match.shift for match in matches], float).reshape(-1, ndim)
+    precisions = np.array([match.precision for match in matches], float).reshape(-1, ndim)
+    scores = np.array([match.score for match in matches], float)
+    peak_ratios = np.array([match.peak_ratio for match in matches], float)
+    corrections = shifts - pair_shifts(stage_positions, pairs)
+
+    # 1. Choose the links to use. Two unrelated corners with one nucleus each match well, so a corner
+    # alone moves no tile. A doubtful link is used if another confirms it, or if its tiles are joined anyway.
+    distinct = certainty(scores, peak_ratios) > 0
+    sure = distinct & ~_is_corner(n_tiles, pairs, overlap_shapes(stage_positions, shapes, pairs).prod(1))
+    doubtful = is_plausible(scores, peak_ratios) & ~sure
+    joining = sure | _is_confirmed(n_tiles, pairs, corrections, sure, doubtful, tolerance)
+    groups = connected_groups(n_tiles, pairs[joining])
+    used = joining | (doubtful & (groups[pairs[:, 0]] == groups[pairs[:, 1]]))
+
+    # 2. Drop the links that the others contradict.
+    trust = _trust(corrections, peak_ratios, joining)
+    misfits = _robust_misfits(n_tiles, pairs[used], corrections[used], trust[used], tolerance)
+    consistent = misfits <= 1
+    kept = np.flatnonzero(used)[consistent]
+
+    # 3. Place the tiles by the links that are left.
+    weights = _final_weights(precisions[kept], misfits[consistent])
+    moves = _fit_moves(n_tiles, pairs[kept], corrections[kept], weights)
+    mean_moves = _group_means(moves, connected_groups(n_tiles, pairs[kept]))
+    # A group goes back by whole voxels, so that tiles a whole number of voxels apart need no interpolation.
+    positions = stage_positions + moves - np.round(mean_moves)
+
+    # 4. Say what became of each link.
+    min_width = np.minimum(_MIN_OVERLAP_WIDTH, shapes.min(0) / 4)
+    too_thin = (overlap_shapes(positions, shapes, pairs) < min_width).any(1)
+    status = np.where(distinct & used, INCONSISTENT, AMBIGUOUS)
+    status[is_empty(scores, peak_ratios) | (too_thin & ~sure)] = EMPTY
     status[kept] = KEPT
     return positions, status
 
 
-def connected(count: int, pairs: Array) -> Array:
-    """For each tile, the number of its group."""
-    graph = sparse.coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(count, count))
-    return csgraph.connected_components(graph, directed=False)[1]
+def connected_groups(n_tiles: int, pairs: Array) -> Array:
+    """Return the number of each tile's group. A group is a set of tiles that `pairs` connect."""
+    graph = sparse.coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(n_tiles, n_tiles))
+    _, groups = csgraph.connected_components(graph, directed=False)
+    return groups
 
 
-def _corners(count: int, pairs: Array, sizes: Array) -> Array:
-    """The pairs with a third tile that shares far more with each of them."""
-    shared: list[dict[int, float]] = [{} for _ in range(count)]
-    rows = list(zip(pairs.tolist(), sizes.tolist(), strict=True))
-    for (i, j), size in rows:
-        shared[i][j] = shared[j][i] = size
-    third = [max(min(s, shared[j].get(k, 0)) for k, s in shared[i].items()) for (i, j), _ in rows]
-    return np.greater(third, 2.5 * sizes)
+def _is_corner(n_tiles: int, pairs: Array, overlap_voxels: Array) -> Array:
+    """Return which pairs have a third tile that shares far more with each of their two tiles."""
+    shared: list[dict[int, float]] = [{} for _ in range(n_tiles)]
+    for (i, j), voxels in zip(pairs.tolist(), overlap_voxels.tolist(), strict=True):
+        shared[i][j] = shared[j][i] = voxels
+    shared_with_both = [
+        max(min(voxels, shared[j].get(third, 0)) for third, voxels in shared[i].items())
+        for i, j in pairs.tolist()
+    ]
+    return np.greater(shared_with_both, _CORNER_RATIO * overlap_voxels)
 
 
-def _misfits(count: int, pairs: Array, wanted: Array, trust: Array, tolerance: Array) -> Array:
-    """In tolerances, after a fit of least absolute residuals, which leaves a wrong link's error on it."""
-    weights = trust
-    for _ in range(25):
-        misfit = np.abs((offsets(_fit(count, pairs, wanted, weights), pairs) - wanted) / tolerance).max(1)
-        if misfit.max(initial=0) < 0.1:
-            break
-        weights = trust / np.maximum(misfit, 0.05)
-    return misfit
-
-
-def _precise(precisions: Array, misfit: Array) -> Array:
-    """Weights for the last fit, in which no link outweighs all others, and a stray one counts for little."""
-    scale = 3 * np.median(misfit) + 0.01 if len(misfit) else 1
-    return 1 / (1 / precisions + 0.005**2) / (1 + (misfit[:, None] / scale) ** 2)
-
-
-def _borne_out(
-    count: int, pairs: Array, wanted: Array, sure: Array, doubtful: Array, tolerance: Array
+def _is_confirmed(
+    n_tiles: int, pairs: Array, corrections: Array, sure: Array, doubtful: Array, tolerance: Array
 ) -> Array:
-    """The doubtful links that join two groups and agree with another that joins the same two."""
-    groups = connected(count, pairs[sure])[pairs]
-    moves = _fit(count, pairs[sure], wanted[sure], np.ones(sure.sum()))
-    between = (wanted - offsets(moves, pairs)) * np.sign(groups[:, 1] - groups[:, 0])[:, None]
-    joining: dict[tuple[int, ...], list[int]] = {}
+    """Return which doubtful links join two groups, and agree with another link between the same two.
+
+    The groups are those that the `sure` links make.
+    """
+    groups = connected_groups(n_tiles, pairs[sure])[pairs]  # the two groups of each link
+    moves = _fit_moves(n_tiles, pairs[sure], corrections[sure], np.ones(sure.sum()))
+    # How each link would move its group with the higher number against the other.
+    direction = np.sign(groups[:, 1] - groups[:, 0])[:, None]
+    group_moves = (corrections - pair_shifts(moves, pairs)) * direction
+
+    links_between: dict[tuple[int, ...], list[int]] = {}
     for link in np.flatnonzero(doubtful & (groups[:, 0] != groups[:, 1])):
-        joining.setdefault(tuple(sorted(groups[link])), []).append(link)
-    agreed = np.zeros(len(pairs), bool)
-    for same in joining.values():
-        apart = np.abs(between[same, None] - between[same])
-        agreed[same] = (apart <= tolerance / 3).all(2).sum(1) > 1
-    return agreed
+        links_between.setdefault(tuple(sorted(groups[link])), []).append(link)
+    confirmed = np.zeros(len(pairs), bool)
+    for links in links_between.values():
+        differences = np.abs(group_moves[links, None] - group_moves[links])
+        agree = (differences <= tolerance / 3).all(2)
+        confirmed[links] = agree.sum(1) > 1  # each link agrees with itself
+    return confirmed
 
 
-def _fit(count: int, pairs: Array, wanted: Array, weights: Array) -> Array:
-    """Least-squares moves, with weights for each link or each link and axis. A group's first tile stays."""
-    if not len(pairs):
-        return np.zeros((count, wanted.shape[1]))
+def _trust(corrections: Array, peak_ratios: Array, joining: Array) -> Array:
+    """Return each link's weight against links that contradict it.
+
+    The link that loses is the one that is least distinct, and furthest from the stage positions.
+    """
+    distances = np.linalg.norm(corrections, axis=1)
+    usual_distance = np.median(distances[joining]) if joining.any() else 0
+    distinctness = (1.2 - peak_ratios) * np.where(joining, 1, _UNCONFIRMED_TRUST)
+    return distinctness / np.sqrt(1 + distances / (usual_distance + 1))
+
+
+def _robust_misfits(n_tiles: int, pairs: Array, corrections: Array, trust: Array, tolerance: Array) -> Array:
+    """Return each link's residual, as a multiple of `tolerance`, after a fit of least absolute residuals.
+
+    Unlike least squares, such a fit leaves the error of a wrong link on that link.
+    """
+    weights = trust
+    for _ in range(_REWEIGHTING_STEPS):
+        moves = _fit_moves(n_tiles, pairs, corrections, weights)
+        misfits = np.abs((pair_shifts(moves, pairs) - corrections) / tolerance).max(1)
+        if misfits.max(initial=0) < 0.1:
+            break
+        weights = trust / np.maximum(misfits, 0.05)
+    return misfits
+
+
+def _final_weights(precisions: Array, misfits: Array) -> Array:
+    """Return a weight for each link and axis: its precision, but far less if it has an unusual misfit."""
+    scale = 3 * np.median(misfits) + 0.01 if len(misfits) else 1
+    limited_precisions = 1 / (1 / precisions + _MIN_ERROR**2)
+    return limited_precisions / (1 + (misfits[:, None] / scale) ** 2)
+
+
+def _group_means(moves: Array, groups: Array) -> Array:
+    """Return, for each tile, the mean move of its group."""
+    sums = np.stack([np.bincount(groups, along_axis) for along_axis in moves.T], 1)
+    means = sums / np.bincount(groups)[:, None]
+    return means[groups]
+
+
+def _fit_moves(n_tiles: int, pairs: Array, corrections: Array, weights: Array) -> Array:
+    """Return the moves that fit the corrections by least squares. The first tile of each group stays.
+
+    `weights` has an entry for each link, or for each link and axis.
+    """
+    ndim = corrections.shape[1]
+    if len(pairs) == 0:
+        return np.zeros((n_tiles, ndim))
+    # Each row of this matrix subtracts the move of a link's first tile from that of its second.
     rows = np.repeat(np.arange(len(pairs)), 2)
-    difference = sparse.csr_array(
-        (np.tile([-1.0, 1.0], len(pairs)), (rows, pairs.ravel())), (len(pairs), count)
-    )
-    pinned = np.zeros(count)
-    pinned[np.unique(connected(count, pairs), return_index=True)[1]] = 1
+    signs = np.tile([-1.0, 1.0], len(pairs))
+    incidence = sparse.csr_array((signs, (rows, pairs.ravel())), (len(pairs), n_tiles))
+    _, first_tiles = np.unique(connected_groups(n_tiles, pairs), return_index=True)
+    pinned = np.zeros(n_tiles)
+    pinned[first_tiles] = 1
 
-    def fit(weight: Array, target: Array) -> Array:
-        weighted = difference.T * weight
-        return linalg.splu((weighted @ difference + sparse.diags_array(pinned)).tocsc()).solve(
-            weighted @ target
-        )
+    def solve(link_weights: Array, targets: Array) -> Array:
+        weighted = incidence.T * link_weights
+        normal_matrix = weighted @ incidence + sparse.diags_array(pinned)
+        return linalg.splu(normal_matrix.tocsc()).solve(weighted @ targets)
 
     if weights.ndim == 1:
-        return fit(weights, wanted)
-    return np.stack([fit(weight, target) for weight, target in zip(weights.T, wanted.T, strict=True)], 1)
+        return solve(weights, corrections)
+    return np.stack([solve(weights[:, axis], corrections[:, axis]) for axis in range(ndim)], 1)

@@ -1,7 +1,13 @@
-"""Sampling an image through a smooth field of displacements."""
+"""Meshes, and sampling an image through a smooth field of displacements.
+
+A mesh is a tile's warp. It is an array (ndim, *node counts) of displacements, on a lattice of nodes that
+reaches from the tile's first voxel to its last. Between the nodes it is interpolated linearly, and beyond
+the tile the displacement at the edge is repeated.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,59 +17,127 @@ import numpy as np
 from volproc.algorithms.stitching.sampling import Array
 
 
-@dataclass(frozen=True)
-class Lookup:
-    """A lattice of voxels, each of which leads to its `own` coordinates plus the `field` at its `nodes`.
+def node_counts(shape: Array, spacing: Array) -> Array:
+    """Return the number of nodes along each axis, for nodes at most `spacing` voxels apart."""
+    return np.ceil((shape - 1) / spacing).astype(int) + 1
 
-    `own` and `nodes` have a vector for each axis, and `field` is (ndim, ...). A voxel's depth is the
-    product of its distances to the nearest faces of `box`, which is (2, ndim); it is 0 outside.
+
+def nodes_per_voxel(shape: Array, counts: Array) -> Array:
+    """Return the factor that converts voxel coordinates to node coordinates."""
+    return (counts - 1) / np.maximum(shape - 1, 1)
+
+
+def node_points(shape: Array, counts: Array) -> Array:
+    """Return the voxel coordinates of all nodes, as an array (nodes, ndim) in C order."""
+    vectors = [np.linspace(0, length - 1, count) for length, count in zip(shape, counts, strict=True)]
+    return np.stack(np.meshgrid(*vectors, indexing="ij"), -1).reshape(-1, len(shape))
+
+
+def node_weights(points: Array, shape: Array, counts: Array) -> tuple[Array, Array]:
+    """Return the flat indices of the 2**ndim nodes around each point, and their interpolation weights."""
+    coordinates = (points * nodes_per_voxel(shape, counts)).clip(0, counts - 1)
+    below = np.floor(coordinates).astype(np.intp)
+    fractions = (coordinates - below)[:, None]
+    corners = np.array(list(itertools.product((0, 1), repeat=len(shape))))
+    nodes = np.minimum(below[:, None] + corners, counts - 1)
+    weights = np.where(corners, fractions, 1 - fractions).prod(2)
+    return np.ravel_multi_index(tuple(np.moveaxis(nodes, 2, 0)), tuple(counts)), weights
+
+
+def displacements_at(mesh: Array, shape: Array, points: Array) -> Array:
+    """Return the displacements that the mesh of a tile of `shape` gives to (k, ndim) points."""
+    from scipy import ndimage
+
+    coordinates = (points * nodes_per_voxel(shape, np.array(mesh.shape[1:]))).T
+    components = [ndimage.map_coordinates(part, coordinates, float, order=1, mode="nearest") for part in mesh]
+    return np.stack(components, 1)
+
+
+def as_3d(data: Array, leading_axes: int = 0) -> Array:
+    """Return a view in which a plane is a volume one voxel deep. `leading_axes` are not spatial."""
+    if data.ndim == leading_axes + 3:
+        return data
+    return np.expand_dims(data, leading_axes)
+
+
+@dataclass(frozen=True)
+class FieldSampler:
+    """Samples an image at a lattice of points, each of which is moved by a field of displacements.
+
+    It also gives the depth of each moved point in a box: the product, over the axes, of its distance to
+    the nearer face. Outside the box the depth is 0.
     """
 
-    field: Array
-    nodes: Sequence[Array]
-    own: Sequence[Array]
-    box: Array
+    field: Array  # (ndim, *node counts)
+    node_coordinates: Sequence[Array]  # for each axis, where the lattice lies among the field's nodes
+    coordinates: Sequence[Array]  # for each axis, where the lattice lies in the image before it is moved
+    faces: Array  # (2, ndim): the low and the high faces of the box
 
     def bounds(self) -> tuple[Array, Array]:
-        """The least and the greatest coordinates to which the lattice may lead."""
-        near = self._near()[0].reshape(len(self.own), -1)
-        return near.min(1) + [at[0] for at in self.own], near.max(1) + [at[-1] for at in self.own]
+        """Return the lowest and the highest coordinates to which a point may be moved."""
+        field, _ = self._used_field()
+        displacements = field.reshape(len(self.coordinates), -1)
+        first = [vector[0] for vector in self.coordinates]
+        last = [vector[-1] for vector in self.coordinates]
+        return displacements.min(1) + first, displacements.max(1) + last
 
     def linear(self, data: Array, begin: Array) -> tuple[Array, Array]:
-        """The interpolated values and the depths. `data` is float, channels first, and starts at `begin`."""
-        values, depths, _ = self._follow(np.ascontiguousarray(data), begin)
+        """Return the interpolated values, and the depths.
+
+        `data` is float, has the channels first, and is the part of the image from `begin` on.
+        """
+        values, depths, _ = self._run_kernel(np.ascontiguousarray(data), begin)
         return values.reshape(len(data), *depths.shape), depths
 
     def nearest(self, data: Array, begin: Array) -> tuple[Array, Array]:
-        """The values of the nearest voxels, and the depths."""
-        _, depths, index = self._follow(np.empty((0, *data.shape[1:]), np.float32), begin)
-        return data.reshape(len(data), -1).take(index.reshape(depths.shape), 1), depths
+        """Return the values of the nearest voxels, and the depths. Here `data` may have any type."""
+        no_channels = np.empty((0, *data.shape[1:]), np.float32)
+        _, depths, nearest = self._run_kernel(no_channels, begin)
+        return data.reshape(len(data), -1).take(nearest.reshape(depths.shape), 1), depths
 
-    def _near(self) -> tuple[Array, list[Array]]:
-        """The part of the field that is used, and `nodes` within that."""
-        nodes = [at.clip(0.0, n - 1) for at, n in zip(self.nodes, self.field.shape[1:], strict=True)]
-        spans = [slice(int(at[0]), int(np.ceil(at[-1])) + 1) for at in nodes]
-        return self.field[(slice(None), *spans)], [at - int(at[0]) for at in nodes]
+    def _used_field(self) -> tuple[Array, list[Array]]:
+        """Return the part of the field that the lattice touches, and the node coordinates within it."""
+        box, node_coordinates = [], []
+        for vector, count in zip(self.node_coordinates, self.field.shape[1:], strict=True):
+            clipped = vector.clip(0.0, count - 1)
+            first = int(clipped[0])
+            box.append(slice(first, int(np.ceil(clipped[-1])) + 1))
+            node_coordinates.append(clipped - first)
+        return self.field[(slice(None), *box)], node_coordinates
 
-    def _follow(self, data: Array, begin: Array) -> tuple[Array, Array, Array]:
-        """The kernel's results. For data without channels, it finds the nearest voxels."""
-        from volproc.algorithms.stitching.kernels import warp
+    def _run_kernel(self, data: Array, begin: Array) -> tuple[Array, Array, Array]:
+        """Return the values, the depths and, only if `data` has no channels, the nearest voxels' indices."""
+        from volproc.algorithms.stitching.kernels import sample_through_field
 
-        (near, nodes), shape, flat = self._near(), data.shape[1:], int(data.ndim == 3)
-        field = np.zeros((3, *in_3d(near[0]).shape), np.float32)
-        field[flat:] = in_3d(near, 1)
-        frame = np.array([[0.0, 0, -1, 1]] * 3)
-        frame[flat:] = np.transpose([begin, begin + shape - 1, *self.box])
-        vectors = (tuple(np.array(at, float) for at in (*[[0]] * flat, *each)) for each in (nodes, self.own))
-        depths = np.empty([len(at) for at in self.own], np.float32)
+        shape = data.shape[1:]
+        used_field, node_coordinates = self._used_field()
+
+        # The kernel is 3D. A plane gets a z axis on which nothing moves, and every point has depth 1.
+        added_axes = 3 - len(shape)
+        field = np.zeros((3, *as_3d(used_field[0]).shape), np.float32)
+        field[added_axes:] = as_3d(used_field, 1)
+        limits = np.array([[0.0, 0, -1, 1]] * 3)
+        limits[added_axes:] = np.transpose([begin, begin + shape - 1, *self.faces])
+
+        depths = np.empty([len(vector) for vector in self.coordinates], np.float32)
         values = np.empty((len(data), depths.size), data.dtype)
-        index = np.empty(0 if len(data) else depths.size, np.intp)
+        nearest = np.empty(0 if len(data) else depths.size, np.intp)
         scratch = np.zeros(field.shape[3] + 1), np.empty((4, depths.shape[-1]))
-        rows = data.reshape(len(data), math.prod(shape))
-        warp(rows, frame, field, *vectors, scratch, (values, depths.reshape(-1), index))
-        return values, depths, index
+        sample_through_field(
+            data.reshape(len(data), math.prod(shape)),
+            limits,
+            field,
+            _three_vectors(node_coordinates),
+            _three_vectors(self.coordinates),
+            scratch,
+            (values, depths.reshape(-1), nearest),
+        )
+        return values, depths, nearest
 
 
-def in_3d(data: Array, leading: int = 0) -> Array:
-    """A view in which a plane is a volume one voxel deep."""
-    return data if data.ndim == leading + 3 else np.expand_dims(data, leading)
+def _three_vectors(vectors: Sequence[Array]) -> tuple[Array, Array, Array]:
+    """Return the coordinates of a lattice as float vectors for z, y and x. A plane lies at z = 0."""
+    if len(vectors) == 2:
+        vectors = [np.zeros(1), *vectors]
+    z, y, x = (np.array(vector, float) for vector in vectors)
+    return z, y, x

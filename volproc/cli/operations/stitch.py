@@ -1,33 +1,41 @@
-"""`volproc stitch`."""
+"""`volproc stitch`, which runs `vp.open_tiles`, `vp.register` and `vp.fuse`."""
 
 from __future__ import annotations
 
 import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from volproc.cli.options import FLOATS, INTS, Command, channel_value, gathered, storage_options
 from volproc.cli.running import run_options
 
+if TYPE_CHECKING:
+    from volproc.ops.stitch.layout import Layout
+
 _ELASTIC = {"auto": "auto", "on": True, "off": False}
 
 
-def _grid(text: str) -> tuple[int, ...]:
+def _parse_grid(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"\d+([,x]\d+)+", text):
         raise ValueError(f"{text!r} is not a grid such as 3,4 for 3 rows of 4 tiles.")
     return tuple(map(int, re.split("[,x]", text)))
 
 
-def _registering(**given: Any) -> dict[str, Any]:
-    return {key.removeprefix("register_"): _ELASTIC[v] if key == "elastic" else v for key, v in given.items()}
+def _register_arguments(**flags: Any) -> dict[str, Any]:
+    """Return the keyword arguments of `vp.register` for the flags that were given."""
+    if "elastic" in flags:
+        flags["elastic"] = _ELASTIC[flags["elastic"]]
+    if "register_level" in flags:
+        flags["level"] = flags.pop("register_level")
+    return flags
 
 
 _tile_options = gathered(
     "opening",
     dict,
-    click.Option(["--grid"], type=_grid, metavar="ROWS,COLUMNS", help="The tiles fill it row by row."),
+    click.Option(["--grid"], type=_parse_grid, metavar="ROWS,COLUMNS", help="The tiles fill it row by row."),
     click.Option(
         ["--overlap"], type=FLOATS, help="On a grid: a fraction of a tile.  [default: searched for]"
     ),
@@ -40,7 +48,7 @@ _tile_options = gathered(
 )
 _register_options = gathered(
     "registering",
-    _registering,
+    _register_arguments,
     click.Option(["--elastic"], type=click.Choice(_ELASTIC), help="Whether to warp tiles.  [default: auto]"),
     click.Option(["--channel"], type=channel_value, metavar="INDEX|NAME", help="The channel to register on."),
     click.Option(["--time"], type=int, help="The time point to register on."),
@@ -61,8 +69,13 @@ _register_options = gathered(
 @click.option("--fiji", metavar="FILE.txt", help="Also write the positions in Fiji's format.")
 @click.option("--level", type=int, default=0, show_default=True, help="The level of the tiles to fuse.")
 @click.option(
-    "--blend", type=click.Choice(["feather", "max", "nearest"]), default="feather", show_default=True
+    "--blend",
+    type=click.Choice(["feather", "max", "nearest"]),
+    default="feather",
+    show_default=True,
+    help="How tiles are mixed where they overlap.",
 )
+@click.option("--block", type=INTS, help="The block of the fusion, in voxels.")
 @storage_options
 @run_options
 def stitch(
@@ -84,39 +97,54 @@ def stitch(
     """
     import volproc as vp
     from volproc.ops.stitch.opening import as_tiles
-    from volproc.ops.stitch.registration import Registration
 
     if no_register and (layout or fiji):
         raise click.UsageError("--no-register uses no layout, so leave out --layout and --fiji.")
     if (layout or no_register) and (registering or save_layout):
         raise click.UsageError("--layout and --no-register skip the registration, so leave out its options.")
     source = sources[0] if len(sources) == 1 else list(sources)
-    tiles = as_tiles(source, placed=layout is None, **opening)
-    placed, picture = layout and vp.Layout(layout), None
-    if not layout and not no_register:
-        placed = vp.register(tiles, save_layout or _beside(out), **registering)
-        assert isinstance(placed.operation, Registration)
-        picture = placed.operation.picture = re.sub(
-            r"(\.layout)?\.json$", ".layout.png", placed.path, flags=re.I
-        )
-    if placed and fiji:
-        placed.check_export(fiji)
-    if runner(vp.fuse(tiles, out, layout=placed or None, **fusing)) is None or not placed:
+    tiles = as_tiles(source, need_positions=layout is None, **opening)
+    if no_register:
+        runner(vp.fuse(tiles, out, **fusing))
         return
-    if picture:
-        if not os.path.exists(picture):
-            placed.placement().draw(picture)
-        click.echo(f"layout: {placed.path}\npicture: {picture}", err=True)
+
+    picture_path = None
+    if layout:
+        tile_layout = vp.Layout(layout)
+    else:
+        tile_layout = vp.register(tiles, save_layout or _default_layout_path(out), **registering)
+        picture_path = _request_picture(tile_layout)
     if fiji:
-        placed.to_fiji(fiji)
+        tile_layout.check_export(fiji)  # before a run that may take days
+
+    report = runner(vp.fuse(tiles, out, layout=tile_layout, **fusing))
+    if report is None:  # a dry run
+        return
+    if picture_path is not None:
+        if not os.path.exists(picture_path):  # an earlier run finished the layout
+            tile_layout.read_file().save_picture(picture_path)
+        click.echo(f"layout: {tile_layout.path}\npicture: {picture_path}", err=True)
+    if fiji:
+        tile_layout.to_fiji(fiji)
 
 
-def _beside(out: str) -> str:
-    """fused.layout.json for fused.ome.zarr, and data.raw.layout.json for data.zarr/raw."""
+def _request_picture(layout: Layout) -> str:
+    """Make the registration save a picture beside its layout, and return the picture's path."""
+    from volproc.ops.stitch.registration import Registration
+
+    path = re.sub(r"(\.layout)?\.json$", ".layout.png", layout.path, flags=re.I)
+    assert isinstance(layout.operation, Registration)
+    layout.operation.picture_path = path
+    return path
+
+
+def _default_layout_path(out: str) -> str:
+    """Return fused.layout.json for fused.ome.zarr, and data.raw.layout.json for data.zarr/raw."""
     from volproc.storage.zarr_n5.image_output import ImageOutput
 
     output = ImageOutput(out)
     if "://" in output.path:
         raise click.UsageError(f"{out} is remote, so name a local file with --save-layout.")
     stem = re.sub(r"(\.ome)?\.(zarr|n5)$", "", output.container, flags=re.I)
-    return f"{stem}{output.path.removeprefix(output.container).replace('/', '.')}.layout.json"
+    inside_container = output.path.removeprefix(output.container).replace("/", ".")
+    return f"{stem}{inside_container}.layout.json"

@@ -1,4 +1,4 @@
-"""Join tiles into one volume."""
+"""`fuse`: joining tiles into one volume."""
 
 from __future__ import annotations
 
@@ -15,21 +15,26 @@ from volproc import checks
 from volproc.algorithms.stitching.blending import BLENDS, blend_tiles
 from volproc.errors import InputError
 from volproc.graph.block import Block
-from volproc.graph.grid import Grid, default_block
+from volproc.graph.grid import MAX_BLOCKS, Grid, default_block
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume
-from volproc.ops.stitch.arrangement import Arrangement
-from volproc.ops.stitch.layout import Layout, TilePlacement
+from volproc.ops.stitch.layout import Layout
+from volproc.ops.stitch.layout_file import LayoutFile
+from volproc.ops.stitch.mosaic import Mosaic, build_mosaic
 from volproc.ops.stitch.opening import as_tiles
-from volproc.ops.stitch.reading import TileReader
 from volproc.ops.stitch.registration import Registration
-from volproc.ops.stitch.tiles import Tiles
+from volproc.ops.stitch.tiles import TileReader, Tiles
 from volproc.ops.volume_operation import VolumeOperation
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 
-_MOST_BLOCKS = 10**7
-_BLOCK_VOXELS, _LARGEST_BLOCK = 2**21, 2**23
+# The size of a default block, over all its channels.
+_BLOCK_VOXELS = 2**21
+_MAX_BLOCK_VOXELS = 2**23
+
+# An estimate of the memory for each voxel of a block.
+_BYTES_PER_VOXEL = 48
+_BYTES_PER_CHANNEL = 24
 
 
 def fuse(
@@ -39,34 +44,64 @@ def fuse(
     layout: Layout | str | os.PathLike[str] | None = None,
     level: int = 0,
     blend: str = "feather",
+    block: checks.PerAxis | None = None,
     storage: Storage | None = None,
 ) -> Volume:
     """Join tiles into one volume that holds them all, with every channel and time point.
 
     Parameters
     ----------
-    tiles
-        From `vp.open_tiles`, or what that takes.
-    layout
-        From `vp.register`, or the path of its file. Without it, the stage positions are used.
-    level
-        The level of the tiles that is fused, whichever was registered.
-    blend
-        Where tiles overlap: "feather" fades from one to the next, "max" takes the brightest, and
-        "nearest" the tile in which the voxel lies deepest. Labels are never feathered or interpolated.
+    tiles : Tiles, str, path or list
+        The result of `vp.open_tiles`, or any source that it takes.
+    out : str or path
+        Where the fused volume is written.
+    layout : Layout, str or path, optional
+        The result of `vp.register`, or the path of its file. Without it, the stage positions are used.
+    level : int
+        The level of the tiles that is fused. It need not be the level that was registered.
+    blend : {"feather", "max", "nearest"}
+        What happens where tiles overlap. "feather" fades from one tile to the next, "max" takes the
+        brightest value, and "nearest" takes the tile in which the voxel lies deepest. Labels are never
+        feathered or interpolated.
+    block : int or sequence of int, optional
+        The spatial voxels of the output that a worker computes at a time. It must be a multiple of any
+        chunks or shards in `storage`, and changes no voxel. The default suits the chunks of the tiles.
+    storage : Storage, optional
+        The format, chunks, shards and codec of the output.
+
+    Returns
+    -------
+    Volume
+        The lazy fused volume, which is 0 where no tile lies. Pass it to `vp.run`. Its shape is known only
+        once the layout is finished.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> arrays = [np.full((2, 4), 10, np.uint8), np.full((2, 4), 50, np.uint8)]
+    >>> tiles = vp.open_tiles(arrays, grid=(1, 2), overlap=0.5)
+    >>> fused = vp.fuse(tiles, "fused.ome.zarr")
+    >>> _ = vp.run(fused, workers=0, progress=False)
+    >>> fused.read()[0].tolist()
+    [10, 10, 20, 40, 50, 50]
     """
     checks.one_of("blend", blend, BLENDS)
     if layout is not None and not isinstance(layout, Layout):
         layout = Layout(layout)
-    tiles = as_tiles(tiles, placed=layout is None)
-    if layout is None and tiles.stage is None:
+    tiles = as_tiles(tiles, need_positions=layout is None)
+    if layout is None and tiles.stage_positions is None:
         raise InputError(
             "the overlap of these tiles is not known: give overlap=, or a layout= from vp.register"
         )
-    return _Fusion(tiles, out, layout, level, blend, storage).result()
+    if block is not None:
+        block = checks.per_axis("block", block, tiles.meta.spatial_axes, "a tile", minimum=1)
+    return Fusion(tiles, out, layout, level, blend, block, storage).result()
 
 
-class _Fusion(VolumeOperation):
+class Fusion(VolumeOperation):
+    """The operation behind `fuse`. Until its layout is finished, it is planned from an estimate of that."""
+
     name = "fuse"
 
     def __init__(
@@ -76,110 +111,141 @@ class _Fusion(VolumeOperation):
         layout: Layout | None,
         level: int,
         blend: str,
+        block: tuple[int, ...] | None,
         storage: Storage | None,
     ) -> None:
-        super().__init__(out, storage, {**tiles.inputs(), "layout": layout})
-        self.tiles, self.layout, self.level, self._asked = tiles, layout, tiles.level(level), blend
+        super().__init__(out, storage, {**tiles.as_inputs(), "layout": layout})
+        self.tiles = tiles
+        self.layout = layout
+        self.level = tiles.level(level)
         self.blend = "nearest" if tiles.meta.is_labels and blend == "feather" else blend
-        self._planned: TilePlacement | None = None
-        self._arranged: tuple[TilePlacement | None, Arrangement] | None = None
+        self._requested_blend = blend
+        self._block = block
+        self._estimated_layout: LayoutFile | None = None
         if layout is not None and isinstance(layout.operation, Registration):
-            self._planned = layout.operation.estimate()
+            self._estimated_layout = layout.operation.estimate()
+        self._mosaic: Mosaic | None = None
+        self._mosaic_layout: LayoutFile | None = None  # the layout from which `_mosaic` was built
 
     def shape_is_known(self) -> bool:
-        return super().shape_is_known() and (self.layout is None or self.layout.ready())
+        return super().shape_is_known() and (self.layout is None or self.layout.is_finished())
 
-    def arrangement(self) -> Arrangement:
-        placement = self.layout.placement() if self.layout and self.layout.ready() else self._planned
-        if self._arranged is None or self._arranged[0] is not placement:
-            self._arranged = placement, Arrangement(self.tiles, self.level, placement)
-        return self._arranged[1]
+    def mosaic(self) -> Mosaic:
+        """Return the placed tiles. They are placed again whenever the layout has changed."""
+        layout = self._estimated_layout
+        if self.layout is not None and self.layout.is_finished():
+            layout = self.layout.read_file()
+        if self._mosaic is None or layout is not self._mosaic_layout:
+            self._mosaic = build_mosaic(self.tiles, self.level, layout)
+            self._mosaic_layout = layout
+        return self._mosaic
 
     def grid(self) -> Grid:
-        meta = self.arrangement().meta
-        step = self.output.step(meta) or _step_for(meta)
-        grid = Grid.over(meta, default_block(meta, None, step, _BLOCK_VOXELS // meta.n_channels))
-        if grid.count > _MOST_BLOCKS:
+        """Return the blocks of the fused volume."""
+        meta = self.mosaic().meta
+        block = self._block
+        if block is None:
+            multiple_of = self.output.step(meta) or _shape_like_chunks(meta)
+            block = default_block(meta, None, multiple_of, _BLOCK_VOXELS // meta.n_channels)
+        grid = Grid.over(meta, block)
+        # The engine has this limit too, but here the likely cause is positions in the wrong unit.
+        if grid.count > MAX_BLOCKS:
             raise InputError(
-                f"the tiles span {meta.spatial_shape} voxels, over the limit of {_MOST_BLOCKS:,} blocks; "
-                "check the positions' unit and the voxel size"
+                f"the tiles span {meta.spatial_shape} voxels, over the limit of {MAX_BLOCKS:,} blocks of "
+                f"{grid.block}; check the positions' unit and the voxel size, or give a larger block="
             )
         return grid
 
     def levels(self) -> list[Meta]:
-        return [self.output.fit(self.arrangement().meta, self.grid().block)]
+        return [self.output.fit(self.mosaic().meta, self.grid().block)]
 
     def stages(self) -> list[Stage]:
-        return [_Fuse(self)]
+        return [BlendTiles(self)]
 
     def notes(self) -> list[str]:
-        notes, meta = super().notes(), self.tiles.meta
-        if meta.is_labels and meta.labels is None and self._asked != "nearest":
+        notes = super().notes()
+        meta = self.tiles.meta
+        guessed_labels = meta.is_labels and meta.labels is None
+        if guessed_labels and self._requested_blend != "nearest":
             notes.append(
                 f"the tiles are {meta.dtype}, so they are taken for labels, which get blend {self.blend} and "
                 "no interpolation; open them with labels=False if they are images"
             )
-        elif self.blend != self._asked:
+        elif self.blend != self._requested_blend:
             notes.append("the tiles are labels, so they get blend nearest: feathering would invent ids")
         return notes
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_arranged": None}
+        return vars(self) | {"_mosaic": None, "_mosaic_layout": None}
 
 
-def _step_for(meta: Meta) -> tuple[int, ...]:
-    """Blocks shaped like the tiles' chunks, which they cut anywhere, so that few are decoded many times."""
+def _shape_like_chunks(meta: Meta) -> tuple[int, ...]:
+    """Return a shape in powers of two that is like the tiles' chunks, for the default block to grow from.
+
+    Blocks cut those chunks anywhere. If they have the same proportions, few chunks are decoded many times.
+    """
     chunks = np.array(meta.chunks or (32,) * len(meta.spatial_shape))
-    step = np.clip(2 ** np.ceil(np.log2(chunks)).astype(int), 8, 2048)
-    while step.prod() * meta.n_channels > _LARGEST_BLOCK and step.max() > 32:
-        step[step.argmax()] //= 2
-    return tuple(step.tolist())
+    shape = np.clip(2 ** np.ceil(np.log2(chunks)).astype(int), 8, 2048)
+    while shape.prod() * meta.n_channels > _MAX_BLOCK_VOXELS and shape.max() > 32:
+        shape[shape.argmax()] //= 2
+    return tuple(shape.tolist())
 
 
-class _Fuse(Stage):
+class BlendTiles(Stage):
+    """Computes each block of the fused volume from the tiles that touch it."""
+
     reads_anywhere = True
 
-    def __init__(self, operation: _Fusion) -> None:
-        self.arrangement, self.level = operation.arrangement(), operation.level
-        self.tiles, self.layout, self.blend = operation.tiles, operation.layout, operation.blend
-        super().__init__(name="fuse", outputs=[operation.volume()], grid=operation.grid())
+    def __init__(self, fusion: Fusion) -> None:
+        super().__init__(name="fuse", outputs=[fusion.volume()], grid=fusion.grid())
+        self._fusion = fusion
+        self._mosaic = fusion.mosaic()
 
     def recipe(self) -> dict[str, Any]:
-        meta = self.arrangement.meta
+        meta = self._mosaic.meta
         return {
-            "tiles": self.level.volumes,
-            "level": self.level.number,
-            "layout": self.layout,
-            "positions": [tile.position.tolist() for tile in self.arrangement.placed],
+            "tiles": self._fusion.level.volumes,
+            "level": self._fusion.level.number,
+            "layout": self._fusion.layout,
+            "positions": [tile.position.tolist() for tile in self._mosaic.tiles],
             "voxel_size": meta.voxel_size,
             "translation": meta.translation,
             "unit": meta.unit,
-            "blend": self.blend,
+            "blend": self._fusion.blend,
         }
 
     def detail(self) -> str:
-        return f"{len(self.tiles):,} tiles, {self.blend}" + ", at stage positions" * (self.layout is None)
+        detail = f"{len(self._mosaic.tiles):,} tiles, {self._fusion.blend}"
+        if self._fusion.layout is None:
+            detail += ", at stage positions"
+        return detail
 
     def memory(self) -> int:
-        return math.prod(self.grid.block) * (48 + 24 * self.tiles.meta.n_channels)
+        bytes_per_voxel = _BYTES_PER_VOXEL + _BYTES_PER_CHANNEL * self._mosaic.meta.n_channels
+        return math.prod(self.grid.block) * bytes_per_voxel
 
     def wanted(self) -> NDArray[np.bool_]:
-        wanted, block = np.zeros(self.grid.counts, bool), self.grid.block
-        for first, last in zip(
-            self.arrangement.begin // block, -(-self.arrangement.end // block), strict=True
-        ):
-            wanted[(..., *map(slice, first, last))] = True
+        """Return which blocks a tile touches."""
+        first_blocks = self._mosaic.begin // self.grid.block
+        last_blocks = (self._mosaic.end - 1) // self.grid.block
+        wanted = np.zeros(self.grid.counts, bool)
+        for first, last in zip(first_blocks, last_blocks, strict=True):
+            wanted[(..., *map(slice, first, last + 1))] = True
         return wanted.ravel()
 
     def setup(self) -> Iterator[BlockFunction]:
-        arrangement, meta, reader = self.arrangement, self.arrangement.meta, TileReader(self.level.volumes)
+        mosaic = self._mosaic
+        meta = mosaic.meta
+        reader = TileReader(self._fusion.level.volumes)
 
         def blend(block: Block) -> None:
             roi = block.write_roi
-            touching = np.flatnonzero(((arrangement.begin < roi.end) & (arrangement.end > roi.begin)).all(1))
-            parts = ((arrangement.placed[i], partial(reader.read, i, block.time)) for i in touching.tolist())
-            out = np.zeros((meta.n_channels, *roi.shape), meta.dtype)
-            blend_tiles(parts, np.array(roi.begin), out, self.blend, labels=meta.is_labels)
-            block.write(self.outputs[0], out)
+            tiles = [
+                (mosaic.tiles[index], partial(reader.read, index, block.time))
+                for index in mosaic.tiles_touching(roi.begin, roi.end)
+            ]
+            fused = np.zeros((meta.n_channels, *roi.shape), meta.dtype)
+            blend_tiles(tiles, np.array(roi.begin), fused, self._fusion.blend, labels=meta.is_labels)
+            block.write(self.outputs[0], fused)
 
         yield blend

@@ -1,13 +1,9 @@
-"""Layouts: where each tile lies, and the file that says so."""
+"""Layouts: the results of `register`, which say where each tile lies."""
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import json
-import math
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,190 +11,146 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from volproc import checks
-from volproc.algorithms.stitching.mesh import displacement
 from volproc.errors import InputError, StaleOutput
 from volproc.graph.result import Result
-from volproc.storage.fs.atomic import file_digest, replacing, write_bytes
-from volproc.storage.manifest import require_format
-from volproc.storage.tiles.positions import FIJI_HEAD, fiji_text
+from volproc.ops.stitch.layout_file import LayoutFile
+from volproc.storage.fs.atomic import file_digest, write_bytes
+from volproc.storage.tiles.fiji import EXPORT_HEADER, format_fiji
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
     from volproc.graph.operation import Operation
 
-FORMAT = 1
-_KEY = "volproc_layout"
-
-
-@dataclass(frozen=True)
-class TilePlacement:
-    """The content of a layout file. Positions are physical; shapes and meshes are in voxels of level 0."""
-
-    axes: str
-    unit: str | None
-    voxel_size: NDArray[Any]
-    paths: list[str | None]
-    shapes: NDArray[Any]
-    stage: NDArray[Any]
-    positions: NDArray[Any]
-    meshes: list[NDArray[Any] | None]
-    links: list[dict[str, Any]]
-    elastic: dict[str, Any]
-
-    def unlinked(self) -> list[int]:
-        linked = {tile for link in self.links if link["status"] == "kept" for tile in link["tiles"]}
-        return [tile for tile in range(len(self.paths)) if tile not in linked]
-
-    def place(self, tile: int, points: NDArray[Any]) -> NDArray[Any]:
-        if (mesh := self.meshes[tile]) is not None:
-            points = points + displacement(mesh, self.shapes[tile], points)
-        return self.positions[tile] + points * self.voxel_size
-
-    def figures(self) -> list[str]:
-        """How well the tiles fit, in a sentence or two."""
-        kept = [link for link in self.links if link["status"] == "kept"]
-        figures = [f"{len(self.paths):,} tiles; {len(kept):,} of {len(self.links):,} links kept"]
-        if kept:
-            score = np.median([link["score"] for link in kept])
-            residual = np.sqrt(np.mean([link["residual"] ** 2 for link in kept]))
-            figures[0] += f", with a median score of {score:.2f} and residuals of {residual:.2f} voxels rms"
-        rigid, elastic = self.elastic["rigid_error"], self.elastic["elastic_error"]
-        if rigid is not None:
-            warped = "" if elastic is None else f", and {elastic:.2f} with them"
-            figures.append(
-                f"warps {'kept' if self.elastic['kept'] else 'not needed'}: "
-                f"held-out patches are {rigid:.2f} voxels off without them{warped}"
-            )
-        return figures
-
-    def picture(self) -> Image:
-        from volproc.algorithms.stitching.picture import draw_layout
-
-        end = self.positions + self.shapes * self.voxel_size
-        return draw_layout(self.positions, end, self.links, set(self.unlinked()))
-
-    def draw(self, path: str) -> None:
-        with replacing(Path(path)) as file:
-            self.picture().save(file, "PNG")
-
-    def encoded(self) -> bytes:
-        head = {_KEY: FORMAT, "axes": self.axes, "unit": self.unit, "voxel_size": self.voxel_size.tolist()}
-        columns = zip(
-            self.paths, self.shapes.tolist(), self.stage.tolist(), self.positions.tolist(), strict=True
-        )
-        tiles = [dict(zip(("path", "shape", "stage", "position"), row, strict=True)) for row in columns]
-        lists: dict[str, list[Any]] = {
-            "tiles": tiles,
-            "links": self.links,
-            "meshes": [*map(_packed, self.meshes)],
-        }
-        # One tile, link or mesh a line, so that the file can be read and searched.
-        parts = [f'"{key}": {json.dumps(value)}' for key, value in (head | {"elastic": self.elastic}).items()]
-        for key, rows in lists.items():
-            parts.append(f'"{key}": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n ]")
-        return ("{\n " + ",\n ".join(parts) + "\n}\n").encode()
-
-    @classmethod
-    def read(cls, path: str) -> TilePlacement:
-        if not os.path.isfile(path):
-            raise InputError(f"there is no layout file {path}")
-        try:
-            stored = json.loads(Path(path).read_bytes())
-        except ValueError:
-            stored = None
-        if not isinstance(stored, dict) or _KEY not in stored:
-            raise InputError(
-                f"{path} is not a layout from vp.register; other tools' files go to vp.open_tiles"
-            )
-        require_format(stored[_KEY], FORMAT, f"the layout {path}")
-        try:
-            return cls._checked(stored)
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"the layout {path} is damaged ({error!r}); register the tiles again") from None
-
-    @classmethod
-    def _checked(cls, stored: dict[str, Any]) -> TilePlacement:
-        tiles, ndim = stored["tiles"], len(stored["axes"])
-        shapes, stage, positions = (
-            np.array([tile[key] for tile in tiles], float).reshape(len(tiles), ndim)
-            for key in ("shape", "stage", "position")
-        )
-        voxel_size = np.array(stored["voxel_size"], float).reshape(ndim)
-        meshes = [_unpacked(mesh, ndim) for mesh, _ in zip(stored["meshes"], tiles, strict=True)]
-        numbers = (shapes, stage, positions, voxel_size, *(mesh for mesh in meshes if mesh is not None))
-        if not all(np.isfinite(part).all() for part in numbers):
-            raise ValueError("a number is not finite")
-        if not tiles or voxel_size.min() <= 0 or shapes.min() < 1:
-            raise ValueError("it has no tiles, or a size that is not positive")
-        if not all(
-            0 <= tile < len(tiles) and link["status"] for link in stored["links"] for tile in link["tiles"]
-        ):
-            raise ValueError("a link names a tile that is not there")
-        paths, rest = [tile["path"] for tile in tiles], (meshes, stored["links"], stored["elastic"])
-        return cls(
-            stored["axes"], stored["unit"], voxel_size, paths, shapes.astype(int), stage, positions, *rest
-        )
-
 
 class Layout(Result):
-    """Where tiles lie. `vp.register` returns one, and `vp.Layout(path)` opens a stored one."""
+    """Where tiles lie, and how they are warped.
+
+    `vp.register` returns a layout, which can be read once it has been run. `vp.Layout(path)` opens a
+    stored one.
+
+    Parameters
+    ----------
+    path : str or path
+        The layout's .json file.
+    operation : Operation, optional
+        The registration that will write the file. Only `vp.register` gives this.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> image = np.random.default_rng(0).random((60, 100))
+    >>> tiles = vp.open_tiles([image[:, :60], image[:, 40:]], grid=(1, 2), overlap=0.3)
+    >>> _ = vp.run(vp.register(tiles, "layout.json", elastic=False), workers=0, progress=False)
+    >>> layout = vp.Layout("layout.json")
+    >>> layout.links[0]["tiles"], layout.links[0]["status"]
+    ([0, 1], 'kept')
+
+    Voxel (5, 45) of the first tile is voxel (5, 5) of the second:
+
+    >>> np.allclose(layout.place(0, [[5, 45]]), layout.place(1, [[5, 5]]), atol=0.05)
+    True
+    """
 
     def __init__(self, path: str | os.PathLike[str], operation: Operation | None = None) -> None:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"a layout is the result of vp.register or the path of its file, not {path!r}")
-        self._path, self._operation = os.path.abspath(os.path.expanduser(path)), operation
-        self._read: tuple[object, TilePlacement] | None = None
-        self._compared = False
+        self._path = os.path.abspath(os.path.expanduser(path))
+        self._operation = operation
+        self._cached_file: LayoutFile | None = None
+        self._cached_stamp: tuple[int, int, int] | None = None
+        self._recipe_compared = False
         if operation is None:
-            self.placement()
+            self.read_file()  # to refuse a missing or damaged file at once
 
     @property
     def path(self) -> str:
+        """The absolute path of the layout's file."""
         return self._path
 
     @property
     def positions(self) -> NDArray[np.float64]:
-        """Each tile's first voxel before any warp: (n, ndim), in physical units."""
-        return self._finished().positions.copy()
+        """Where each tile's first voxel lies before any warp, as an array (tiles, axes) in physical units."""
+        return self._finished_file().positions.copy()
 
     @property
     def unlinked(self) -> list[int]:
-        """The tiles that matched no neighbour, and so lie at their stage positions."""
-        return self._finished().unlinked()
+        """The indices of the tiles that matched no neighbour, and so lie at their stage positions."""
+        return self._finished_file().unlinked()
 
     @property
     def links(self) -> list[dict[str, Any]]:
-        """For each overlapping pair: its `tiles`, `status`, `score`, `shift` and `residual`."""
-        return [dict(link) for link in self._finished().links]
+        """A dict for each pair of tiles that overlap.
+
+        It has their indices as `tiles`, a `status` ("kept", "empty", "ambiguous" or "inconsistent"), the
+        correlation as `score`, the measured `shift`, and that shift's `residual` before any warp. The last
+        two count voxels, and are None if the overlap is empty.
+        """
+        return [dict(link) for link in self._finished_file().links]
 
     @property
     def elastic(self) -> dict[str, Any]:
-        """Whether meshes were `kept`, and held-out patches' `rigid_error` and `elastic_error` in voxels."""
-        return dict(self._finished().elastic)
+        """A dict that says whether the warps were `kept`, and how much they help.
+
+        `rigid_error` and `elastic_error` are the median errors of held-out patches without and with the
+        warps, in voxels. Each is None if it was not measured.
+        """
+        return dict(self._finished_file().elastic)
 
     def place(self, i: int, points: ArrayLike) -> NDArray[np.float64]:
-        """The physical coordinates of (k, ndim) voxel coordinates of tile `i`, warp included."""
-        found, at = self._finished(), np.asarray(points, float)
-        if checks.whole("tile", i) >= len(found.paths):
-            raise InputError(f"there is no tile {i}: {self} has {len(found.paths)} (counted from 0)")
-        if at.ndim != 2 or at.shape[1] != len(found.axes) or not np.isfinite(at).all():
-            raise InputError(f"points must be finite, of shape (k, {len(found.axes)}); got shape {at.shape}")
-        return found.place(i, at)
+        """Return where points of a tile lie in the stitched volume, with the tile's warp.
+
+        Parameters
+        ----------
+        i : int
+            The index of the tile.
+        points : array of shape (k, axes)
+            Voxel coordinates in level 0 of the tile.
+
+        Returns
+        -------
+        ndarray of shape (k, axes)
+            Physical coordinates.
+        """
+        file = self._finished_file()
+        points = np.asarray(points, float)
+        ndim = len(file.axes)
+        if checks.whole("tile", i) >= len(file.paths):
+            raise InputError(f"there is no tile {i}: {self} has {len(file.paths)} (counted from 0)")
+        if points.ndim != 2 or points.shape[1] != ndim or not np.isfinite(points).all():
+            raise InputError(f"points must be finite, of shape (k, {ndim}); got shape {points.shape}")
+        return file.place(i, points)
 
     def to_fiji(self, out: str | os.PathLike[str]) -> None:
-        """Write the positions as a TileConfiguration.txt, which has no place for warps."""
-        found, target = self._finished(), self.check_export(out)
-        if None in found.paths:
-            raise InputError("Fiji's format names files, but some of these tiles are arrays in memory")
-        names = [p if "://" in p else os.path.relpath(p, target.parent) for p in map(str, found.paths)]
-        text = fiji_text(names, (found.positions / found.voxel_size)[:, ::-1].tolist())
+        """Write the positions as a TileConfiguration.txt for Fiji. That format has no place for warps.
+
+        Parameters
+        ----------
+        out : str or path
+            The file to write. If it exists, it is replaced only if it is an earlier export.
+        """
+        file = self._finished_file()
+        target = self.check_export(out)
+        names = []
+        for path in file.paths:
+            if path is None:
+                raise InputError("Fiji's format names files, but some of these tiles are arrays in memory")
+            names.append(path if "://" in path else os.path.relpath(path, target.parent))
+        pixels_x_first = (file.positions / file.voxel_size)[:, ::-1]
+        text = format_fiji(names, pixels_x_first.tolist())
         target.parent.mkdir(parents=True, exist_ok=True)
         write_bytes(target, text.encode())
 
     def picture(self) -> Image:
-        """The tiles from above, with their links coloured by quality, as a pillow image."""
-        return self._finished().picture()
+        """Draw the tiles from above, with their links coloured by quality.
+
+        Returns
+        -------
+        PIL.Image.Image
+            The picture. Red lines are dropped links, and red tiles matched no neighbour.
+        """
+        return self._finished_file().picture()
 
     def __repr__(self) -> str:
         return f"<Layout {self}>"
@@ -207,60 +159,55 @@ class Layout(Result):
 
     @property
     def operation(self) -> Operation | None:
+        """The registration that writes the file, or None for a layout that was opened from its path."""
         return self._operation
 
     def identity(self) -> dict[str, Any]:
-        """The file's content once there is one, so that a layout and its path stand for the same."""
-        return {"content": file_digest(self.path) if self.ready() else None}
+        """Return what stands for the layout in recipes: the digest of its file, once that is finished.
+
+        So a layout from `register` and one opened from its path count as the same.
+        """
+        return {"content": file_digest(self.path) if self.is_finished() else None}
 
     def check_export(self, out: str | os.PathLike[str]) -> Path:
-        """Only an earlier export is replaced: another file may be the one record of the stage positions."""
+        """Return `out` as an absolute path, if it is new or an earlier export.
+
+        Any other file is refused, because it may be the only copy of the stage positions.
+        """
         target = Path(os.path.abspath(os.path.expanduser(out)))
         if target.is_file():
             with target.open("rb") as file:
-                if file.read(len(FIJI_HEAD)) == FIJI_HEAD.encode():
+                if file.read(len(EXPORT_HEADER)) == EXPORT_HEADER.encode():
                     return target
         if target.exists() or str(target) == self.path:
             raise InputError(f"{target} exists, and is not an export of volproc's; choose another name")
         return target
 
-    def ready(self) -> bool:
-        """Whether the file is this layout, and not an earlier one that a run would replace or refuse."""
-        if self._operation is None:
+    def is_finished(self) -> bool:
+        """Return whether the file is this layout, not an older one that a run would replace or refuse."""
+        operation = self._operation
+        if operation is None:
             return True
-        if self._operation.manifest is None and not self._compared:
-            self._compared = True
+        if operation.manifest is None and not self._recipe_compared:
+            self._recipe_compared = True
             with contextlib.suppress(InputError, StaleOutput):
-                self._operation.require_finished()  # which remembers the manifest, if the recipe is the same
-        return self._operation.manifest is not None and self._operation.is_finished()
+                operation.require_finished()  # which remembers the manifest, if the recipe is the same
+        return operation.manifest is not None and operation.is_finished()
 
-    def placement(self) -> TilePlacement:
-        """The file's content. It is parsed again only if the file has changed."""
+    def read_file(self) -> LayoutFile:
+        """Return the file's content, finished or not. It is parsed again only if the file has changed."""
         stamp = None
         if os.path.isfile(self.path):
             status = os.stat(self.path)
             stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
-        if self._read is None or self._read[0] != stamp:
-            self._read = stamp, TilePlacement.read(self.path)
-        return self._read[1]
+        if self._cached_file is None or stamp != self._cached_stamp:
+            self._cached_file = LayoutFile.read(self.path)
+            self._cached_stamp = stamp
+        return self._cached_file
 
-    def _finished(self) -> TilePlacement:
+    def _finished_file(self) -> LayoutFile:
         self.require_finished()
-        return self.placement()
+        return self.read_file()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_read": None, "_compared": False}
-
-
-def _packed(mesh: NDArray[Any] | None) -> dict[str, Any] | None:
-    if mesh is None:
-        return None
-    return {"nodes": mesh.shape[1:], "float32": base64.b64encode(mesh.astype("<f4").tobytes()).decode()}
-
-
-def _unpacked(stored: dict[str, Any] | None, ndim: int) -> NDArray[Any] | None:
-    if stored is None:
-        return None
-    if len(stored["nodes"]) != ndim or math.prod(stored["nodes"]) < 1:
-        raise ValueError(f"a mesh has {stored['nodes']} nodes")
-    return np.frombuffer(base64.b64decode(stored["float32"]), "<f4").reshape(ndim, *stored["nodes"])
+        return vars(self) | {"_cached_file": None, "_recipe_compared": False}

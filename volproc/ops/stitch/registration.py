@@ -1,4 +1,4 @@
-"""Measure where overlapping tiles lie."""
+"""`register`: measuring where overlapping tiles lie. The package's overview lists its stages."""
 
 from __future__ import annotations
 
@@ -10,23 +10,27 @@ from typing import Any
 import numpy as np
 
 from volproc import checks
-from volproc.algorithms.stitching.mesh import node_points
-from volproc.algorithms.stitching.overlaps import grid_positions, offsets
+from volproc.algorithms.stitching.confidence import EMPTY, STATUSES
+from volproc.algorithms.stitching.overlaps import grid_positions, pair_shifts
 from volproc.algorithms.stitching.sampling import Array
-from volproc.algorithms.stitching.verdicts import STATUSES
+from volproc.algorithms.stitching.warping import node_points
 from volproc.errors import InputError
 from volproc.graph.operation import Operation
 from volproc.graph.stage import Stage
 from volproc.ledger import BlockRecord
-from volproc.ops.stitch.layout import Layout, TilePlacement
+from volproc.ops.stitch.elastic import FitMeshes, MatchPatches
+from volproc.ops.stitch.layout import Layout
+from volproc.ops.stitch.layout_file import LayoutFile
 from volproc.ops.stitch.opening import as_tiles
-from volproc.ops.stitch.rigid import Overlap, Pairs, Solve
-from volproc.ops.stitch.scene import Scene
-from volproc.ops.stitch.warps import FitMeshes, MatchPatches
+from volproc.ops.stitch.rigid import FindGridSteps, MatchPairs, SolvePositions
+from volproc.ops.stitch.settings import RegistrationSettings, choose_settings
 from volproc.storage.output import FileOutput
 
-_USUAL_OVERLAP = 0.1
-_NAMED = 8  # tiles or links in one finding
+_MAX_MESH_NODES = 20_000_000
+_ASSUMED_OVERLAP = 0.1  # of a grid, for planning until the real overlap has been found
+_MAX_NAMED = 8  # tiles or links in one finding
+_SAMPLES_PER_AXIS = 12  # of an overlap, at which a link is compared with the warps
+_MIN_EXPLAINED = 0.02  # the fraction of those samples that must agree with the link
 
 
 def register(
@@ -40,150 +44,243 @@ def register(
     max_shift: checks.PerAxis | None = None,
     stride: checks.PerAxis | None = None,
 ) -> Layout:
-    """Measure each overlap, place all tiles at once, and bend them so that their seams close.
+    """Measure each overlap, place all tiles at once, and warp them so that their seams close.
 
     Parameters
     ----------
-    tiles
-        From `vp.open_tiles`, or what that takes.
-    out
-        The layout, a .json file.
-    elastic
-        True, False, or "auto": keep the warps only if they help patches that their fit has not seen.
-    level
-        The level that is read. By default it is 0, unless overlaps are so large that they would be binned.
-    channel, time
-        What is compared. The layout serves for all channels and time points.
-    max_shift
-        How far two neighbours may be from where the stage put them, in voxels of level 0.
-    stride
-        The distance between the patches of the elastic step, in voxels of level 0.
+    tiles : Tiles, str, path or list
+        The result of `vp.open_tiles`, or any source that it takes.
+    out : str or path
+        The layout's file, which must end in .json.
+    elastic : bool or "auto"
+        Whether to warp the tiles. With "auto", the warps are kept only if they help patches that were held
+        out of their fit.
+    level : int, optional
+        The level of the tiles that is read. By default it is 0, or a coarser level if the overlaps are so
+        large that they would be binned anyway.
+    channel : int or str
+        The index or name of the channel that is compared. The layout serves for all channels.
+    time : int
+        The time point that is compared. The layout serves for all time points.
+    max_shift : int or sequence of int, optional
+        How far two neighbours may be from where the stage put them, in voxels of level 0. By default it is
+        15% of a tile, and more for small tiles.
+    stride : int or sequence of int, optional
+        The distance between the patches to which the warps are fitted, in voxels of level 0. By default it
+        is 8 in 3D and 12 in 2D, and more for large tiles.
+
+    Returns
+    -------
+    Layout
+        The lazy layout. Pass it to `vp.run`, or to `vp.fuse` and run that.
+
+    Examples
+    --------
+    These tiles lie 40 pixels apart, although the stated overlap puts them 42 apart.
+
+    >>> import numpy as np
+    >>> import volproc as vp
+    >>> image = np.random.default_rng(0).random((60, 100))
+    >>> tiles = vp.open_tiles([image[:, :60], image[:, 40:]], grid=(1, 2), overlap=0.3)
+    >>> layout = vp.register(tiles, "layout.json", elastic=False)
+    >>> _ = vp.run(layout, workers=0, progress=False)
+    >>> first, second = layout.positions
+    >>> round(second[1] - first[1])
+    40
     """
-    if not isinstance(elastic, bool | np.bool_) and not (isinstance(elastic, str) and elastic == "auto"):
+    if isinstance(elastic, np.bool_):
+        elastic = bool(elastic)
+    if not isinstance(elastic, bool | str) or elastic not in (True, False, "auto"):
         raise InputError(f"elastic must be True, False or 'auto', not {elastic!r}")
     if stride is not None and not elastic:
         raise InputError("stride= applies to the elastic step, which elastic=False leaves out")
-    scene = Scene(as_tiles(tiles), level, channel or 0, time or 0, max_shift, stride)
-    if elastic:
-        scene.require_meshes_fit()
-    operation = Registration(scene, out, elastic if isinstance(elastic, str) else bool(elastic))
-    operation.stages()
+    settings = choose_settings(as_tiles(tiles), level, channel or 0, time or 0, max_shift, stride)
+    if elastic and settings.count_nodes() > _MAX_MESH_NODES:
+        raise InputError(
+            f"stride {tuple(settings.stride.tolist())} gives these tiles {settings.count_nodes():,} mesh "
+            f"nodes, over the limit of {_MAX_MESH_NODES:,}; give a larger stride=, or elastic=False"
+        )
+    operation = Registration(settings, out, elastic)
+    operation.stages()  # planning once here finds what is wrong with the arguments
     return Layout(operation.path, operation)
 
 
 class Registration(Operation):
-    name = "register"
-    picture: str | None = None  # drawn as soon as the layout is there, which may be days before the fusion
+    """The operation behind `register`. Its stages return records, from which `finish` writes the file."""
 
-    def __init__(self, scene: Scene, out: str | os.PathLike[str], elastic: bool | str) -> None:
+    name = "register"
+    # Where to save a picture as soon as the layout is finished, which may be days before the fusion is.
+    picture_path: str | None = None
+
+    def __init__(
+        self, settings: RegistrationSettings, out: str | os.PathLike[str], elastic: bool | str
+    ) -> None:
         self.output = FileOutput(out)
         if not self.output.path.lower().endswith(".json"):
             raise InputError(f"a layout is a .json file, but the output is {self.output.path}")
-        super().__init__([self.output], scene.tiles.inputs())
-        self.scene, self.elastic = scene, elastic
+        super().__init__([self.output], settings.tiles.as_inputs())
+        self.settings = settings
+        self.elastic = elastic
 
     def stages(self) -> list[Stage]:
-        scene = self.scene
-        overlap = None if scene.tiles.cells is None else Overlap(scene)
-        pairs = Pairs(scene, overlap) if len(scene.pairs) else None
-        solve = Solve(scene, pairs)
-        stages: list[Stage] = [stage for stage in (overlap, pairs, solve) if stage is not None]
-        if not (pairs and self.elastic):
-            return stages
-        patches = MatchPatches(scene, solve)
-        return [*stages, patches, FitMeshes(scene, solve, patches, always=self.elastic is True)]
+        settings = self.settings
+        stages: list[Stage] = []
+        grid_steps = None
+        if settings.tiles.grid_indices is not None:
+            grid_steps = FindGridSteps(settings)
+            stages.append(grid_steps)
+        if len(settings.pairs) == 0:
+            return [*stages, SolvePositions(settings, None)]
+        match_pairs = MatchPairs(settings, grid_steps)
+        solve = SolvePositions(settings, match_pairs)
+        stages += [match_pairs, solve]
+        if self.elastic:
+            patches = MatchPatches(settings, solve)
+            stages += [patches, FitMeshes(settings, solve, patches, always_keep=self.elastic is True)]
+        return stages
 
     def notes(self) -> list[str]:
-        if len(self.scene.pairs) or len(self.scene.tiles) == 1:
+        if len(self.settings.pairs) > 0 or len(self.settings.tiles) == 1:
             return []
         return ["no two tiles overlap at their stage positions; check the positions' unit and the voxel size"]
 
-    def estimate(self) -> TilePlacement:
-        """The layout as far as it is known beforehand."""
-        tiles, size = self.scene.tiles, np.array(self.scene.tiles.voxel_size)
-        stage = tiles.stage
-        if tiles.cells is not None:
-            stage = grid_positions(tiles.cells, tiles.shapes, np.full(len(size), _USUAL_OVERLAP))
-        return TilePlacement(
+    def estimate(self) -> LayoutFile:
+        """Return the layout as far as it is known before the run: the stage positions, with no links."""
+        tiles = self.settings.tiles
+        voxel_size = np.array(tiles.voxel_size)
+        if tiles.grid_indices is None:
+            positions = tiles.positions
+        else:
+            overlap = np.full(tiles.ndim, _ASSUMED_OVERLAP)
+            positions = grid_positions(tiles.grid_indices, tiles.shapes, overlap) * voxel_size
+        return LayoutFile(
             axes=tiles.meta.spatial_axes,
             unit=tiles.unit,
-            voxel_size=size,
+            voxel_size=voxel_size,
             paths=[volume.path for volume in tiles],
             shapes=tiles.shapes,
-            stage=stage * size,
-            positions=stage * size,
+            stage_positions=positions,
+            positions=positions,
             meshes=[None] * len(tiles),
             links=[],
             elastic={"kept": False, "rigid_error": None, "elastic_error": None},
         )
 
     def finish(self, stages: Sequence[Stage]) -> list[str]:
-        tiles, solved = self.scene.tiles, next(stage for stage in stages if isinstance(stage, Solve)).result()
-        placed = {key: solved[key] * tiles.voxel_size for key in ("stage", "positions")}
-        placement = replace(self.estimate(), links=_links(self.scene.pairs, solved), **placed)
+        solved = next(stage for stage in stages if isinstance(stage, SolvePositions)).result()
+        voxel_size = self.settings.tiles.voxel_size
+        layout = replace(
+            self.estimate(),
+            stage_positions=solved["stage"] * voxel_size,
+            positions=solved["positions"] * voxel_size,
+            links=_describe_links(self.settings.pairs, solved),
+        )
         if isinstance(stages[-1], FitMeshes):
             meshes, elastic = stages[-1].result()
-            placement = replace(placement, meshes=meshes, elastic=elastic)
-            for link in placement.links:
-                if link["status"] == "inconsistent" and _warps_explain(link, placement, self.scene.tolerance):
+            layout = replace(layout, meshes=meshes, elastic=elastic)
+            for link in layout.links:
+                if link["status"] == "inconsistent" and _warps_explain(link, layout, self.settings.tolerance):
                     link["status"] = "kept"
+
         with self.output.writing(self.workdir) as file:
-            file.write(placement.encoded())
-        if self.picture is not None:
-            placement.draw(self.picture)
-        findings = placement.figures()
-        if isinstance(stages[0], Overlap):
-            fractions = -stages[0].steps().diagonal() / np.median(tiles.shapes, axis=0)
-            spans = [f"{f:.1%} along {axis}" for axis, f in zip(placement.axes, fractions, strict=True) if f]
-            findings.insert(0, f"the tiles overlap by {', '.join(spans)}")
-        return findings + self._troubles(placement, solved["groups"])
+            file.write(layout.encode())
+        if self.picture_path is not None:
+            layout.save_picture(self.picture_path)
 
-    def _troubles(self, placement: TilePlacement, groups: Array) -> list[str]:
-        found, tiles = [], self.scene.tiles
-        for status, why in (
-            ("inconsistent", "contradict the others"),
-            ("ambiguous", "are ambiguous"),
-        ):
-            if dropped := [
-                "{}-{}".format(*link["tiles"]) for link in placement.links if link["status"] == status
-            ]:
-                found.append(f"dropped links that {why}: {_some(dropped)}")
-        if len(tiles) > 1 and (unlinked := placement.unlinked()):
-            found.append(f"with no link, and so at the stage position: {_some([*map(tiles.name, unlinked)])}")
+        findings = []
+        if isinstance(stages[0], FindGridSteps):
+            findings.append(_overlap_finding(layout.axes, stages[0].overlap_fractions()))
+        return findings + _quality_findings(layout) + self._problem_findings(layout, solved["groups"])
+
+    def _problem_findings(self, layout: LayoutFile, groups: Array) -> list[str]:
+        """Return what the user should check: dropped links, and tiles that could not be placed or warped."""
+        tiles = self.settings.tiles
+        findings = []
+        for status, reason in (("inconsistent", "contradict the others"), ("ambiguous", "are ambiguous")):
+            dropped = [link["tiles"] for link in layout.links if link["status"] == status]
+            if dropped:
+                names = [f"{i}-{j}" for i, j in dropped]
+                findings.append(f"dropped links that {reason}: {_first_few(names)}")
+        unlinked = layout.unlinked()
+        if unlinked and len(tiles) > 1:
+            names = [tiles.name(index) for index in unlinked]
+            findings.append(f"with no link, and so at the stage position: {_first_few(names)}")
             if len(unlinked) > len(tiles) / 2:
-                found.append("most tiles have no link: check flip=, swap=, channel= and max_shift=")
-        if (islands := int((np.bincount(groups) > 1).sum())) > 1:
-            found.append(
-                f"no link joins {islands} groups of tiles, so each group stays where the stage put it"
+                findings.append("most tiles have no link: check flip=, swap=, channel= and max_shift=")
+        n_groups = int((np.bincount(groups) > 1).sum())
+        if n_groups > 1:
+            findings.append(
+                f"no link joins {n_groups} groups of tiles, so each group stays where the stage put it"
             )
-        if self.elastic is True and not placement.elastic["kept"]:
-            found.append("no patches matched, so no tile is warped")
-        return found
+        if self.elastic is True and not layout.elastic["kept"]:
+            findings.append("no patches matched, so no tile is warped")
+        return findings
 
 
-def _links(pairs: Array, solved: BlockRecord) -> list[dict[str, Any]]:
-    residuals = np.linalg.norm(solved["shifts"] - offsets(solved["positions"], pairs), axis=1)
-    rows = zip(pairs.tolist(), solved["status"], solved["scores"], solved["shifts"], residuals, strict=True)
+def _describe_links(pairs: Array, solved: BlockRecord) -> list[dict[str, Any]]:
+    """Return the dicts of `Layout.links`, from the record of `SolvePositions`."""
+    shifts = solved["shifts"]
+    residuals = np.linalg.norm(shifts - pair_shifts(solved["positions"], pairs), axis=1)
     links = []
-    for pair, status, score, shift, residual in rows:
-        found = STATUSES[status] != "empty"
-        link = {"tiles": pair, "status": STATUSES[status], "score": round(float(score), 4)}
-        link["shift"] = shift.round(4).tolist() if found else None
-        links.append(link | {"residual": round(float(residual), 4) if found else None})
+    for index, status in enumerate(solved["status"]):
+        links.append(
+            {
+                "tiles": pairs[index].tolist(),
+                "status": STATUSES[status],
+                "score": round(float(solved["scores"][index]), 4),
+                "shift": None if status == EMPTY else shifts[index].round(4).tolist(),
+                "residual": None if status == EMPTY else round(float(residuals[index]), 4),
+            }
+        )
     return links
 
 
-def _warps_explain(link: dict[str, Any], placement: TilePlacement, tolerance: Array) -> bool:
-    """Whether the tiles are clearly warped, and so warped have the link's shift in part of their overlap."""
-    rigid, elastic = placement.elastic["rigid_error"], placement.elastic["elastic_error"]
-    if elastic is None or elastic > rigid / 2:
+def _warps_explain(link: dict[str, Any], layout: LayoutFile, tolerance: Array) -> bool:
+    """Return whether the tiles are clearly warped, so that part of their overlap has the link's shift."""
+    rigid_error = layout.elastic["rigid_error"]
+    elastic_error = layout.elastic["elastic_error"]
+    if elastic_error is None or elastic_error > rigid_error / 2:
         return False
-    (i, j), shift, shapes = link["tiles"], np.array(link["shift"]), placement.shapes
-    begin, end = shift.clip(0), np.minimum(shift + shapes[j], shapes[i])
-    points = begin + node_points(end - begin, np.full(len(shift), 12))
-    gaps = (placement.place(i, points) - placement.place(j, points - shift)) / placement.voxel_size
-    return bool((np.abs(gaps) <= tolerance / 2).all(1).mean() > 0.02)
+    i, j = link["tiles"]
+    shift = np.array(link["shift"])
+    begin = shift.clip(0)
+    end = np.minimum(shift + layout.shapes[j], layout.shapes[i])
+    points = begin + node_points(end - begin, np.full(len(shift), _SAMPLES_PER_AXIS))
+    gaps = (layout.place(i, points) - layout.place(j, points - shift)) / layout.voxel_size
+    agrees = (np.abs(gaps) <= tolerance / 2).all(1)
+    return bool(agrees.mean() > _MIN_EXPLAINED)
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
+def _overlap_finding(axes: str, fractions: Array) -> str:
+    parts = [
+        f"{fraction:.1%} along {axis}" for axis, fraction in zip(axes, fractions, strict=True) if fraction
+    ]
+    return f"the tiles overlap by {', '.join(parts)}"
+
+
+def _quality_findings(layout: LayoutFile) -> list[str]:
+    """Return a sentence on how well the links fit, and one on the warps if their errors were measured."""
+    kept = [link for link in layout.links if link["status"] == "kept"]
+    on_links = f"{len(layout.paths):,} tiles; {len(kept):,} of {len(layout.links):,} links kept"
+    if kept:
+        score = np.median([link["score"] for link in kept])
+        residual = np.sqrt(np.mean([link["residual"] ** 2 for link in kept]))
+        on_links += f", with a median score of {score:.2f} and residuals of {residual:.2f} voxels rms"
+
+    rigid_error = layout.elastic["rigid_error"]
+    elastic_error = layout.elastic["elastic_error"]
+    if rigid_error is None:
+        return [on_links]
+    decision = "kept" if layout.elastic["kept"] else "not needed"
+    on_warps = f"warps {decision}: held-out patches are {rigid_error:.2f} voxels off without them"
+    if elastic_error is not None:
+        on_warps += f", and {elastic_error:.2f} with them"
+    return [on_links, on_warps]
+
+
+def _first_few(names: list[str]) -> str:
+    """Return the first names as a list in words, with the number of those that are left out."""
+    text = ", ".join(names[:_MAX_NAMED])
+    if len(names) > _MAX_NAMED:
+        text += f" and {len(names) - _MAX_NAMED:,} more"
+    return text

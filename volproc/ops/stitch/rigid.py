@@ -1,106 +1,130 @@
-"""The stages that place whole tiles: overlap (on a grid that states none), pairs and solve."""
+"""The stages that place whole tiles: "overlap", "pairs" and "solve".
+
+The numerics need scipy, which is slow to import, so each stage imports them in `setup`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from volproc.algorithms.stitching.overlaps import common_step, grid_positions, offsets
-from volproc.algorithms.stitching.sampling import OVERLAP_VOXELS, Array
-from volproc.algorithms.stitching.verdicts import KEPT, is_plausible
+from volproc.algorithms.stitching.confidence import KEPT, Match, is_plausible
+from volproc.algorithms.stitching.overlaps import common_step, grid_positions, pair_shifts
+from volproc.algorithms.stitching.sampling import MAX_OVERLAP_VOXELS, Array
 from volproc.errors import InputError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
-from volproc.ops.stitch.reading import PIECE_VOXELS
-from volproc.ops.stitch.scene import Scene
+from volproc.ops.stitch.settings import RegistrationSettings
+from volproc.ops.stitch.tiles import MAX_READ_VOXELS
 
-if TYPE_CHECKING:
-    from volproc.algorithms.stitching.solve import Links
+_SAMPLED_PAIRS = 32  # along each axis of a grid
+_MAX_OVERLAP = 0.85  # of a tile; at a shift nearer to 0, dust and shading would match themselves
+_PEAK_RATIO_KEY = "rivalry"  # in block records, which are a stored format
 
-_SAMPLED = 32  # pairs along each axis of a grid
-_LARGEST_OVERLAP = 0.85  # nearer to none at all, dust and shading would match themselves
+# Estimates of memory, in bytes.
+_BYTES_PER_OVERLAP_VOXEL = 80
+_BYTES_PER_READ_VOXEL = 12
+_BYTES_PER_LINK = 4000
 
 
 class PairStage(Stage):
-    """One block for each of some pairs of tiles."""
+    """A stage with one block for each of some pairs of tiles."""
 
     reads_anywhere = True
 
-    def __init__(self, name: str, scene: Scene, pairs: Array) -> None:
+    def __init__(self, name: str, settings: RegistrationSettings, pairs: Array) -> None:
         super().__init__(name=name, grid=Grid.items(len(pairs)))
-        self.scene, self.pairs = scene, pairs
+        self.settings = settings
+        self.pairs = pairs
 
     def memory(self) -> int:
-        voxels = int(self.scene.level.shapes.prod(1).max())
-        return 80 * min(voxels, OVERLAP_VOXELS) + 12 * min(voxels, PIECE_VOXELS)
+        largest_tile = int(self.settings.level.shapes.prod(1).max())
+        for_matching = _BYTES_PER_OVERLAP_VOXEL * min(largest_tile, MAX_OVERLAP_VOXELS)
+        for_reading = _BYTES_PER_READ_VOXEL * min(largest_tile, MAX_READ_VOXELS)
+        return for_matching + for_reading
 
 
-def tiles_recipe(scene: Scene) -> dict[str, Any]:
-    """For the first stage. The others are redone whenever that one is."""
-    tiles = scene.tiles
-    return {
-        "tiles": scene.volumes,
-        "paths": [path and path.rpartition("/")[2] for path in (volume.path for volume in tiles)],
-        "stage positions": tiles.cells.tolist() if tiles.cells is not None else tiles.positions.tolist(),
-        "level": scene.level.number,
-        "max_shift": scene.max_shift.tolist(),
-    }
+class FindGridSteps(PairStage):
+    """Finds the overlap of a grid that states none, by searching a sample of its neighbours.
 
+    A block's record has the `step` from the far face of one tile to the first voxel of the next, with the
+    score and peak ratio of that match.
+    """
 
-class Overlap(PairStage):
-    """Searches a sample of a grid's neighbours over all overlaps, to find the grid's steps."""
-
-    def __init__(self, scene: Scene) -> None:
-        assert scene.tiles.cells is not None
-        self.cells = scene.tiles.cells
-        steps = self.cells[scene.pairs[:, 1]] - self.cells[scene.pairs[:, 0]]
-        forward = np.where(steps.sum(1, keepdims=True) > 0, scene.pairs, scene.pairs[:, ::-1])
-        picked, self.axes = [], []
-        for axis in np.flatnonzero(np.ptp(self.cells, axis=0)).tolist():
-            along = forward[(np.abs(steps).sum(1) == 1) & (steps[:, axis] != 0)]
-            if not len(along):
-                name = scene.tiles.meta.spatial_axes[axis]
+    def __init__(self, settings: RegistrationSettings) -> None:
+        assert settings.tiles.grid_indices is not None
+        self._grid_indices = settings.tiles.grid_indices
+        self._axis_of_block: list[int] = []
+        samples = []
+        for axis in np.flatnonzero(np.ptp(self._grid_indices, axis=0)).tolist():
+            neighbours = _neighbours_along(axis, self._grid_indices, settings.pairs)
+            if len(neighbours) == 0:
+                name = settings.tiles.meta.spatial_axes[axis]
                 raise InputError(f"no two tiles are neighbours along {name}, so give overlap=")
-            picked.append(along[np.linspace(0, len(along) - 1, min(len(along), _SAMPLED)).astype(int)])
-            self.axes += [axis] * len(picked[-1])
-        super().__init__("overlap", scene, np.concatenate(picked))
+            count = min(len(neighbours), _SAMPLED_PAIRS)
+            evenly_spread = np.linspace(0, len(neighbours) - 1, count).astype(int)
+            samples.append(neighbours[evenly_spread])
+            self._axis_of_block += [axis] * count
+        super().__init__("overlap", settings, np.concatenate(samples))
 
     def recipe(self) -> dict[str, Any]:
-        return tiles_recipe(self.scene)
+        return self.settings.recipe()
 
     def setup(self) -> Iterator[BlockFunction]:
-        from volproc.algorithms.stitching.pairs import search
+        from volproc.algorithms.stitching.pairs import search_shift
 
-        scene, image = self.scene, self.scene.images()
+        tiles = self.settings.lazy_tiles()
+        level = self.settings.level
+        shapes = self.settings.tiles.shapes
 
         def measure(block: Block) -> BlockRecord | None:
-            (i, j), axis = self.pairs[block.index], self.axes[block.index]
-            low, high, length = -scene.max_shift, scene.max_shift.copy(), scene.tiles.shapes[i, axis]
-            low[axis], high[axis] = (
-                length - _LARGEST_OVERLAP * min(length, scene.tiles.shapes[j, axis]),
-                length,
-            )
-            match = search(image(i), image(j), scene.to_level(i, j, low), scene.to_level(i, j, high))
+            i, j = self.pairs[block.index]
+            axis = self._axis_of_block[block.index]
+            length = shapes[i, axis]
+            # Search all overlaps along the axis, and up to max_shift across it.
+            low = -self.settings.max_shift
+            high = self.settings.max_shift.copy()
+            low[axis] = length - _MAX_OVERLAP * min(length, shapes[j, axis])
+            high[axis] = length
+            low, high = level.shift_from_level_0(i, j, low), level.shift_from_level_0(i, j, high)
+            match = search_shift(tiles[i], tiles[j], low, high)
             if match is None:
                 return None
-            step = scene.from_level(i, j, match.shift)
+            step = level.shift_to_level_0(i, j, match.shift)
             step[axis] -= length
-            return {"step": step, "score": match.score, "rivalry": match.rivalry}
+            return {"step": step, "score": match.score, _PEAK_RATIO_KEY: match.peak_ratio}
 
         yield measure
 
-    def steps(self) -> Array:
-        """For each axis of the grid: from the far face of a tile to the next one's first voxel."""
-        tiles, records = self.scene.tiles, list(self.records())
-        steps = np.zeros((self.cells.shape[1],) * 2)
-        for axis in set(self.axes):
-            found = [record for index, record in records if self.axes[index] == axis]
-            columns = (np.array([record[key] for record in found]) for key in ("step", "score", "rivalry"))
-            step = common_step(*columns, tolerance=self.scene.max_shift / 2 + 1)
+    def overlap_fractions(self) -> Array:
+        """Return the overlap that was found along each axis, as a fraction of the median tile."""
+        return -self._steps().diagonal() / np.median(self.settings.tiles.shapes, axis=0)
+
+    def stage_positions(self) -> Array:
+        """Return the tiles' positions on the grid that was found, in whole voxels."""
+        steps = self._steps()
+        sideways_steps = steps - np.diag(steps.diagonal())  # from a camera that is rotated
+        sideways = self._grid_indices @ sideways_steps
+        straight = grid_positions(self._grid_indices, self.settings.tiles.shapes, self.overlap_fractions())
+        return straight + sideways.round()
+
+    def _steps(self) -> Array:
+        """Return a row for each axis of the grid, with the step on which the sampled pairs agree."""
+        tiles = self.settings.tiles
+        all_records = list(self.records())
+        steps = np.zeros((tiles.ndim, tiles.ndim))
+        for axis in sorted(set(self._axis_of_block)):
+            records = [record for index, record in all_records if self._axis_of_block[index] == axis]
+            step = common_step(
+                steps=np.array([record["step"] for record in records]),
+                scores=np.array([record["score"] for record in records]),
+                peak_ratios=np.array([record[_PEAK_RATIO_KEY] for record in records]),
+                tolerance=self.settings.max_shift / 2 + 1,
+            )
             if step is None:
                 raise InputError(
                     f"no overlap was found between neighbours along {tiles.meta.spatial_axes[axis]}; "
@@ -109,99 +133,127 @@ class Overlap(PairStage):
             steps[axis] = step
         return steps
 
-    def positions(self) -> Array:
-        steps, shapes = self.steps(), self.scene.tiles.shapes
-        sideways = self.cells @ (steps - np.diag(steps.diagonal()))  # from a camera that is turned
-        return (
-            grid_positions(self.cells, shapes, -steps.diagonal() / np.median(shapes, axis=0))
-            + sideways.round()
-        )
+
+def _neighbours_along(axis: int, grid_indices: Array, pairs: Array) -> Array:
+    """Return the pairs that lie side by side along `axis`, each with the tile at the lower index first."""
+    offsets = pair_shifts(grid_indices, pairs)
+    side_by_side = (np.abs(offsets).sum(1) == 1) & (offsets[:, axis] != 0)
+    in_order = np.where(offsets[:, [axis]] > 0, pairs, pairs[:, ::-1])
+    return in_order[side_by_side]
 
 
-class Pairs(PairStage):
-    """Measures the shift between each two tiles that overlap."""
+class MatchPairs(PairStage):
+    """Measures the shift between each two tiles that overlap. A block's record is a `Match` at level 0."""
 
-    def __init__(self, scene: Scene, overlap: Overlap | None) -> None:
-        super().__init__("pairs", scene, scene.pairs)
-        self._overlap = overlap
+    def __init__(self, settings: RegistrationSettings, grid_steps: FindGridSteps | None) -> None:
+        super().__init__("pairs", settings, settings.pairs)
+        self._grid_steps = grid_steps
 
     def recipe(self) -> dict[str, Any]:
-        return {} if self._overlap else tiles_recipe(self.scene)
+        is_first_stage = self._grid_steps is None
+        return self.settings.recipe() if is_first_stage else {}
 
     def detail(self) -> str:
-        return f"level {self.scene.level.number}, up to {tuple(self.scene.max_shift.tolist())} voxels off"
+        max_shift = tuple(self.settings.max_shift.tolist())
+        return f"level {self.settings.level.number}, up to {max_shift} voxels off"
 
     def prepare(self) -> None:
-        self.stage()  # which refuses, before any block, if no overlap was found
-
-    def stage(self) -> Array:
-        stage = self._overlap.positions() if self._overlap else self.scene.tiles.stage
-        assert stage is not None
-        return stage
+        self.stage_positions()  # to refuse, before any block, a grid whose overlap was not found
 
     def setup(self) -> Iterator[BlockFunction]:
-        from volproc.algorithms.stitching.pairs import refine, search
+        from volproc.algorithms.stitching.pairs import refine_match, search_shift
 
-        scene, image, stage = self.scene, self.scene.images(), self.stage()
+        tiles = self.settings.lazy_tiles()
+        level = self.settings.level
+        expected_shifts = pair_shifts(self.stage_positions(), self.pairs)
 
         def measure(block: Block) -> BlockRecord | None:
             i, j = self.pairs[block.index]
-            low, high = (
-                scene.to_level(i, j, stage[j] - stage[i] + side * scene.max_shift) for side in (-1, 1)
-            )
-            if (match := search(image(i), image(j), low, high)) is None:
+            expected = expected_shifts[block.index]
+            low = level.shift_from_level_0(i, j, expected - self.settings.max_shift)
+            high = level.shift_from_level_0(i, j, expected + self.settings.max_shift)
+            match = search_shift(tiles[i], tiles[j], low, high)
+            if match is None:
                 return None
-            if is_plausible(match.score, match.rivalry):
-                match = refine(image(i), image(j), match)
+            if is_plausible(match.score, match.peak_ratio):
+                match = refine_match(tiles[i], tiles[j], match)
             return {
-                "shift": scene.from_level(i, j, match.shift),
+                "shift": level.shift_to_level_0(i, j, match.shift),
                 "score": match.score,
-                "rivalry": match.rivalry,
-                "precision": match.precision / scene.level.factor**2,
+                _PEAK_RATIO_KEY: match.peak_ratio,
+                "precision": match.precision / level.factor**2,
             }
 
         yield measure
 
+    def stage_positions(self) -> Array:
+        """Return the positions around which shifts are searched: as stated, or on the grid that was found."""
+        if self._grid_steps is not None:
+            return self._grid_steps.stage_positions()
+        assert self.settings.tiles.stage_positions is not None
+        return self.settings.tiles.stage_positions
 
-class Solve(Stage):
-    """Places all tiles at once. Its one record holds their positions, and each link with its status."""
+    def matches(self) -> list[Match]:
+        """Return the match of each pair. Where nothing was found, it is the expected shift with score 0."""
+        matches = [
+            Match(shift, score=0, peak_ratio=1, precision=np.ones(len(shift)))
+            for shift in pair_shifts(self.stage_positions(), self.pairs)
+        ]
+        for index, record in self.records():
+            matches[index] = Match(
+                record["shift"], record["score"], record[_PEAK_RATIO_KEY], record["precision"]
+            )
+        return matches
 
-    def __init__(self, scene: Scene, pairs: Pairs | None) -> None:
+
+class SolvePositions(Stage):
+    """Places all tiles at once, in a single block.
+
+    Its record has, for each tile, the `stage` position, the solved `positions` and the number of its group
+    of linked tiles (`groups`). For each pair it has the `status`, the measured `shifts` and the `scores`.
+    """
+
+    def __init__(self, settings: RegistrationSettings, match_pairs: MatchPairs | None) -> None:
         super().__init__(name="solve", grid=Grid.items(1))
-        self._scene, self._pairs = scene, pairs
+        self._settings = settings
+        self._match_pairs = match_pairs  # None if no tiles overlap
 
     def recipe(self) -> dict[str, Any]:
-        return {} if self._pairs else tiles_recipe(self._scene)
+        is_first_stage = self._match_pairs is None
+        return self._settings.recipe() if is_first_stage else {}
 
     def memory(self) -> int:
-        return 4000 * (len(self._scene.pairs) + 1)
-
-    def result(self) -> BlockRecord:
-        record = self.record(0)
-        assert record is not None
-        return record
+        return _BYTES_PER_LINK * (len(self._settings.pairs) + 1)
 
     def setup(self) -> Iterator[BlockFunction]:
-        from volproc.algorithms.stitching.solve import connected, solve_positions
+        from volproc.algorithms.stitching.solve import connected_groups, solve_positions
+
+        tiles = self._settings.tiles
+        pairs = self._settings.pairs
 
         def solve(block: Block) -> BlockRecord:
-            stage = self._pairs.stage() if self._pairs else self._scene.tiles.stage
-            assert stage is not None
-            links = self._links(stage)
-            positions, status = solve_positions(stage, self._scene.tiles.shapes, links, self._scene.tolerance)
-            placed = {"stage": stage, "positions": positions}
-            placed["groups"] = connected(len(stage), links.pairs[status == KEPT])
-            return placed | {"status": status, "shifts": links.shifts, "scores": links.scores}
+            stage_positions = tiles.stage_positions
+            matches = []
+            if self._match_pairs is not None:
+                stage_positions = self._match_pairs.stage_positions()
+                matches = self._match_pairs.matches()
+            assert stage_positions is not None
+            positions, status = solve_positions(
+                stage_positions, tiles.shapes, pairs, matches, self._settings.tolerance
+            )
+            return {
+                "stage": stage_positions,
+                "positions": positions,
+                "groups": connected_groups(len(tiles), pairs[status == KEPT]),
+                "status": status,
+                "shifts": np.array([match.shift for match in matches], float).reshape(-1, tiles.ndim),
+                "scores": np.array([match.score for match in matches], float),
+            }
 
         yield solve
 
-    def _links(self, stage: Array) -> Links:
-        from volproc.algorithms.stitching.solve import Links
-
-        pairs = self._scene.pairs
-        shifts = offsets(stage, pairs)
-        links = Links(pairs, shifts, np.zeros(len(pairs)), np.ones(len(pairs)), np.ones(shifts.shape))
-        for index, record in self._pairs.records() if self._pairs else ():
-            links.shifts[index], links.precisions[index] = record["shift"], record["precision"]
-            links.scores[index], links.rivalries[index] = record["score"], record["rivalry"]
-        return links
+    def result(self) -> BlockRecord:
+        """Return the record of the finished stage."""
+        record = self.record(0)
+        assert record is not None
+        return record

@@ -11,7 +11,7 @@ from scipy import ndimage
 import volproc as vp
 from tests.stores import served
 from tests.tiles import as_staged, computed, cut, make_tiles, simulate, specimen
-from volproc.ops.stitch import fusion, reading
+from volproc.ops.stitch.tiles import TileReader
 
 FLAT = {"grid": (2, 2), "shape": (160, 160), "overlap": 0.25, "stage_error": 5}
 RNG = np.random.default_rng(0)
@@ -21,11 +21,6 @@ RNG = np.random.default_rng(0)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
-
-
-@pytest.fixture
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(fusion, "_BLOCK_VOXELS", 1)
 
 
 def fused(tiles, name="fused.zarr", **options):
@@ -108,7 +103,7 @@ def test_the_fused_volume_matches_the_specimen_in_blended_regions_too(options):
         assert np.std((out.read() - expected)[region]) < 0.06 * np.std(expected[region])
 
 
-def test_warps_make_tiles_agree_and_blocks_do_not_show(monkeypatch):
+def test_warps_make_tiles_agree_and_blocks_do_not_show():
     arrays, truth, _ = simulate(warp=3, photons=5000, **FLAT)
     arrays = [(a - np.float32(100)) / tile["gain"] for a, tile in zip(arrays, truth["tiles"], strict=True)]
     tiles, apart = as_staged(arrays, truth), {}
@@ -119,8 +114,7 @@ def test_warps_make_tiles_agree_and_blocks_do_not_show(monkeypatch):
         )
         apart[elastic] = np.mean(most - mean)
     assert apart[True] < apart[False] / 3
-    monkeypatch.setattr(fusion, "_BLOCK_VOXELS", 1)
-    blockwise = fused(tiles, layout="True.json", storage=vp.Storage(chunks=(70, 50)))
+    blockwise = fused(tiles, layout="True.json", block=(70, 50))
     np.testing.assert_array_equal(blockwise.read(), mean)
 
 
@@ -177,8 +171,8 @@ def test_the_extent_is_unknown_until_the_layout_is_there_and_follows_it():
         fused(tiles, layout="layout.json")
 
 
-def test_a_block_reads_only_its_own_tiles_and_a_run_resumes(small_blocks, monkeypatch):
-    image, reads, read = RNG.integers(1, 255, (32, 320), np.uint8), [], reading.TileReader.read
+def test_a_block_reads_only_its_own_tiles_and_a_run_resumes(monkeypatch):
+    image, reads, read = RNG.integers(1, 255, (32, 320), np.uint8), [], TileReader.read
     tiles = cut(image, [(0, 0), (0, 48), (0, 256)], (32, 64))
 
     def interrupted(self, tile, *box):
@@ -187,11 +181,11 @@ def test_a_block_reads_only_its_own_tiles_and_a_run_resumes(small_blocks, monkey
             raise KeyboardInterrupt
         return read(self, tile, *box)
 
-    monkeypatch.setattr(reading.TileReader, "read", interrupted)
+    monkeypatch.setattr(TileReader, "read", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        fused(tiles)
+        fused(tiles, block=32)
     expected = image * ((np.arange(320) < 112) | (np.arange(320) >= 256))
-    np.testing.assert_array_equal(fused(tiles).read(), expected)
+    np.testing.assert_array_equal(fused(tiles, block=32).read(), expected)
     assert reads == [0, 0, 1, 1, 1, 1, 2, 2]
 
 
@@ -217,10 +211,8 @@ def test_tiles_may_be_results_of_the_same_run():
 def test_many_tiles_keep_few_files_open(monkeypatch):
     for i in range(256):
         tifffile.imwrite(f"t{i}.tif", np.full((8, 8), i, np.uint8))
-    before, counts, read = psutil.Process().num_fds(), [], reading.TileReader.read
-    monkeypatch.setattr(
-        reading.TileReader, "read", lambda *a: counts.append(psutil.Process().num_fds()) or read(*a)
-    )
+    before, counts, read = psutil.Process().num_fds(), [], TileReader.read
+    monkeypatch.setattr(TileReader, "read", lambda *a: counts.append(psutil.Process().num_fds()) or read(*a))
     out = fused(vp.open_tiles(".", grid=(16, 16), overlap=0))
     np.testing.assert_array_equal(out[::8, ::8].ravel(), np.arange(256))
     assert max(counts) < before + 128  # a process keeps up to 64 TIFFs open, whoever opened them
@@ -230,6 +222,9 @@ def test_many_tiles_keep_few_files_open(monkeypatch):
     ("tiles", "options", "message"),
     [
         (constants(1, 2), {"blend": "mean"}, "one of feather, max, nearest"),
+        (constants(1, 2), {"block": 0}, "block must be a whole number of at least 1"),
+        (constants(1, 2), {"block": (4, 4, 4)}, "3 numbers, but a tile has 2 spatial axes"),
+        (constants(1, 2), {"block": (4, 12), "storage": vp.Storage(chunks=(4, 8))}, "multiple"),
         (constants(1, 2), {"level": 2}, "no level 2"),
         (constants(1, 2), {"layout": "none.json"}, "no layout file"),
         (constants(1, 2), {"layout": __file__}, "not a layout"),

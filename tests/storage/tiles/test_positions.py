@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import volproc as vp
-from volproc.storage.tiles.positions import PIXELS, fiji_text, locate, parse_positions, read_positions
+from volproc.storage.tiles.fiji import format_fiji
+from volproc.storage.tiles.position_files import locate_tiles, parse_positions, read_positions
+from volproc.storage.tiles.positions import PIXELS
 
 NAMES = st.lists(
     st.builds("t{}{}".format, st.text("aZ09 _,()-éßµ細", max_size=8), st.sampled_from([".tif", ".ome.zarr"])),
@@ -50,7 +52,7 @@ def test_fiji_files_give_back_what_was_written(listing, titles, newline, head, c
 @few
 @given(listings())
 def test_exports_for_fiji_can_be_read_again(listing):
-    assert parsed(fiji_text(*listing)) == listing
+    assert parsed(format_fiji(*listing)) == listing
 
 
 @few
@@ -99,12 +101,43 @@ def test_any_text_is_read_or_refused(start, rest):
         assert np.shape(found.coordinates) == (len(found.names), len(found.units))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_accents_survive_each_encoding(tmp_path, encoding):
-    (tmp_path / "t.csv").write_bytes("file;x (µm);y (µm)\r\nCœur é 1.tif;1,5;2\r\n".encode(encoding))
+@pytest.mark.parametrize("end", ["", "\x1a"], ids=["plain", "DOS"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"]
+)
+def test_accents_survive_each_encoding(tmp_path, encoding, end):
+    (tmp_path / "t.csv").write_bytes(f"file;x (µm);y (µm)\r\nCœur é 1.tif;1,5;2\r\n{end}".encode(encoding))
     found = read_positions(tmp_path / "t.csv")
     assert (found.names, found.coordinates) == (["Cœur é 1.tif"], [(1.5, 2)])
     assert found.units == ("micrometer", "micrometer")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("plain_rows", [0, 20_000])
+def test_a_single_accent_is_read_wherever_it_is(tmp_path, encoding, plain_rows):
+    text = "file,x,y\n" + "tile.tif,0,0\n" * plain_rows + "é.tif,1,2"
+    (tmp_path / "t.csv").write_bytes(text.encode(encoding))
+    assert read_positions(tmp_path / "t.csv").names[-1] == "é.tif"
+
+
+@pytest.mark.parametrize(("title", "encoding"), [("試料、表", "shift_jis"), ("Образец ќ", "cp1251")])
+def test_a_title_in_another_encoding_does_no_harm(tmp_path, title, encoding):
+    (tmp_path / "t.csv").write_bytes(f"{title}\nfile,x,y\na.tif,1,2\n".encode(encoding))
+    assert read_positions(tmp_path / "t.csv").coordinates == [(1, 2)]
+
+
+@pytest.mark.parametrize("encoding", ["cp437", "shift_jis", "gbk", "big5", "euc_kr", "cp1253", "ascii"])
+def test_a_garbled_micro_sign_is_refused_and_never_read_as_meters(tmp_path, encoding):
+    micro = "\N{MICRO SIGN}" if encoding == "cp437" else "\N{GREEK SMALL LETTER MU}"
+    (tmp_path / "t.csv").write_bytes(f"file,x ({micro}m),y (um)\na.tif,1,2\n".encode(encoding, "replace"))
+    with pytest.raises(vp.InputError, match=r"line 1.*'x \(um\)'"):
+        read_positions(tmp_path / "t.csv")
+
+
+def test_a_file_that_is_not_text_is_refused(tmp_path):
+    (tmp_path / "t.xlsx").write_bytes(b"PK\x03\x04" + bytes(range(256)))
+    with pytest.raises(vp.InputError, match="is not text"):
+        read_positions(tmp_path / "t.xlsx")
 
 
 def test_a_no_break_space_is_a_space(tmp_path):
@@ -126,6 +159,7 @@ def test_a_no_break_space_is_a_space(tmp_path):
         ("file;x;y\na;1.234;2", "line 2.*thousands"),
         ("file;x;y\na;1,5;2\nb;1.5;2", "line 3"),
         ("file,x (furlong),y (um)\na,1,2", "line 1.*furlong"),
+        ("file,x (\ufffdm),y (um)\na,1,2", "line 1.*need one column"),
         ("file,x,y\n", "lists no tiles"),
         ("west, b.tif, a.tif, 0.1, 230, 5", "line 1"),
     ],
@@ -140,11 +174,11 @@ def test_names_are_found_whatever_their_case_accents_and_slashes(tmp_path):
     (tmp_path / "Raw" / "Cafe\u0301.TIF").touch()
     listing = parse_positions("dim = 2\nraw\\caf\u00e9.tif; ; (0, 0)", "list")
     assert listing.units == (PIXELS, PIXELS)
-    assert locate(listing, tmp_path / "list.txt") == [str(tmp_path / "Raw" / "Cafe\u0301.TIF")]
+    assert locate_tiles(listing, tmp_path / "list.txt") == [str(tmp_path / "Raw" / "Cafe\u0301.TIF")]
 
 
 @pytest.mark.parametrize(("name", "message"), [("b.tif", "no tile"), ("./a.tif", "line 2 already")])
 def test_a_missing_or_repeated_tile_is_named_with_its_line(tmp_path, name, message):
     (tmp_path / "a.tif").touch()
     with pytest.raises(vp.InputError, match=f"line 3.*{message}"):
-        locate(parse_positions(f"file,x,y\na.tif,0,0\n{name},5,0", "list"), tmp_path / "list.csv")
+        locate_tiles(parse_positions(f"file,x,y\na.tif,0,0\n{name},5,0", "list"), tmp_path / "list.csv")

@@ -163,3 +163,9 @@ def test_bad_tiles_are_refused(folder, source, options, message):
     (folder / "TileConfiguration.txt").touch()
     with pytest.raises(vp.InputError, match=message):
         vp.open_tiles(source, **options)
+
+
+@pytest.mark.parametrize(("overlap", "key"), [(0.2, "stage"), (None, "cells")])
+def test_captured_tiles_keep_the_keys_of_stored_recipes(overlap, key):
+    state = vp.open_tiles([PLANE] * 2, grid=(1, 2), overlap=overlap).captured_state()
+    assert state.keys() == {"carried", "meta", "shapes", "volumes", key}

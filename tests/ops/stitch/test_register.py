@@ -11,7 +11,7 @@ import volproc as vp
 from tests import tiles as made
 from tests.tiles import as_staged, computed, cut, position_error, rms, seam_error, simulate, specimen
 from volproc.algorithms.stitching import pairs, sampling
-from volproc.ops.stitch import reading
+from volproc.ops.stitch.tiles import TileReader
 
 FLAT = {"grid": (2, 2), "shape": (160, 160), "overlap": 0.25, "stage_error": 5}
 SOLID = {"grid": (2, 2), "shape": (32, 128, 128), "overlap": 0.25, "stage_error": 6}
@@ -216,12 +216,14 @@ def test_a_coarse_level_gives_positions_for_level_0():
 
 
 def test_only_the_overlap_is_read_and_never_much_at_once(monkeypatch):
-    monkeypatch.setattr(reading, "PIECE_VOXELS", 2**13)
-    monkeypatch.setattr(
-        pairs, "bins_for", lambda n, size, v=2**14, *more: sampling.bins_for(n, size, min(v, 2**14), *more)
-    )
-    boxes, read = [], reading.TileReader.read
-    monkeypatch.setattr(reading.TileReader, "read", lambda *given: boxes.append(given[1:]) or read(*given))
+    monkeypatch.setattr("volproc.ops.stitch.tiles.MAX_READ_VOXELS", 2**13)
+
+    def bins_for_small_images(shape, voxel_size, max_voxels=2**14, *more):
+        return sampling.choose_bins(shape, voxel_size, min(max_voxels, 2**14), *more)
+
+    monkeypatch.setattr(pairs, "choose_bins", bins_for_small_images)
+    boxes, read = [], TileReader.read
+    monkeypatch.setattr(TileReader, "read", lambda *given: boxes.append(given[1:]) or read(*given))
     corners = [(0, 0), (3, 301)]
     assert_at(registered(misplaced(cut(texture(410, 710), corners, (400, 400))), max_shift=10), corners, 0.05)
     assert max((end - begin).prod() for *_, begin, end in boxes) <= 2**13
@@ -230,7 +232,7 @@ def test_only_the_overlap_is_read_and_never_much_at_once(monkeypatch):
 
 def test_a_registration_resumes_with_the_pairs_that_are_left(monkeypatch):
     arrays, truth, _ = simulate(**FLAT)
-    calls, search = [], pairs.search
+    calls, search = [], pairs.search_shift
 
     def interrupted(*given):
         calls.append(given)
@@ -238,7 +240,7 @@ def test_a_registration_resumes_with_the_pairs_that_are_left(monkeypatch):
             raise KeyboardInterrupt
         return search(*given)
 
-    monkeypatch.setattr(pairs, "search", interrupted)
+    monkeypatch.setattr(pairs, "search_shift", interrupted)
     with pytest.raises(KeyboardInterrupt):
         registered(as_staged(arrays, truth))
     resumed = registered(as_staged(arrays, truth))
@@ -249,7 +251,7 @@ def test_a_registration_resumes_with_the_pairs_that_are_left(monkeypatch):
 def test_another_elastic_setting_keeps_the_pairs_and_other_tiles_are_refused(monkeypatch):
     arrays, truth, _ = simulate(**FLAT)
     registered(as_staged(arrays, truth), elastic=False)
-    monkeypatch.delattr(pairs, "search")
+    monkeypatch.delattr(pairs, "search_shift")
     with pytest.raises(vp.StaleOutput, match="tiles"):
         registered(as_staged(arrays[::-1], truth), elastic=False)
     again = vp.register(as_staged(arrays, truth), "layout.json", elastic=True)
