@@ -182,7 +182,7 @@ def test_a_late_write_of_an_old_run_cannot_reach_the_new_one(tmp_path, db):
 
 
 def test_the_fence_refuses_the_writes_of_an_earlier_run(tmp_path):
-    from volproc.engine.errors import Superseded
+    from volproc.engine.errors import RunStopped
     from volproc.engine.workfolder.folder import WorkFolder
 
     folder = WorkFolder(tmp_path)
@@ -197,7 +197,7 @@ def test_the_fence_refuses_the_writes_of_an_earlier_run(tmp_path):
         until((tmp_path / "begun").exists)
         folder.fence("new")
         assert (tmp_path / "written").exists()
-    with pytest.raises(Superseded), folder.committing("old", "stage", 6):
+    with pytest.raises(RunStopped), folder.committing("old", "stage", 6):
         pytest.fail("the old run may write")
 
 

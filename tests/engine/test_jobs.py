@@ -1,7 +1,7 @@
 import pytest
 
-from volproc.engine.driver.jobs import Activity, JobSupervisor
-from volproc.engine.errors import WorkersFailed
+from volproc.engine.driver.jobs import JobSupervisor
+from volproc.engine.errors import RunStopped
 from volproc.launch.base import Ended, Launcher
 
 
@@ -23,7 +23,7 @@ def supervised(tmp_path, needs, ending):
     supervisor = JobSupervisor(launcher := Pretend(), [], {}, tmp_path, "cpu")
     for blocks in needs:
         supervisor.resize(blocks)
-        supervisor.poll(lambda: Activity(0, 0))
+        supervisor.poll(lambda: (0, 0))
         launcher.ending = ending
     return supervisor
 
@@ -34,5 +34,5 @@ def test_idle_jobs_may_all_end_without_ending_the_run(tmp_path, left, ending):
 
 
 def test_jobs_are_not_replaced_for_ever_without_progress(tmp_path):
-    with pytest.raises(WorkersFailed, match="no block finished"):
+    with pytest.raises(RunStopped, match="no block finished"):
         supervised(tmp_path, [100] * 9, Ended("TIMEOUT", killed=True))

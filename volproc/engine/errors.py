@@ -13,16 +13,13 @@ DISK_FULL_STATUS = 28
 TIMED_OUT_STATUS = 75
 
 
-class DiskFull(Exception):
-    """No block can be written, so none should be tried."""
+class RunStopped(VolprocError):
+    """The run cannot go on as a whole: its workers keep failing, or another run has taken over."""
 
 
-class WorkersFailed(Exception):
-    """Workers keep ending without finishing a block, and new ones would too."""
-
-
-class Superseded(VolprocError):
-    """Another run has taken over the output."""
+def disk_full_error(cause: str) -> OSError:
+    """Return the error that stops a run when another process, or an earlier attempt, found the disk full."""
+    return OSError(errno.ENOSPC, cause)
 
 
 def is_out_of_space(error: BaseException) -> bool:

@@ -28,7 +28,6 @@ from volproc.engine.workfolder.saved_plan import PickledPlan, SavedPlan
 from volproc.errors import InputError, RunFailed
 from volproc.graph import run_state
 from volproc.graph.operation import Operation
-from volproc.graph.recipe.user_code import tracking
 from volproc.ledger import LedgerUnavailable
 from volproc.storage.manifest import new_token
 
@@ -111,8 +110,7 @@ def run(
 
     with _interrupt_on_signals(), run_state.activate(run_state.for_new_run()), ExitStack() as held:
         # 1. Decide. Whatever refuses the run does so here, before anything is written.
-        with tracking() as user_code:
-            decisions = [_decide_anew(operation, policy) for operation in operations]
+        decisions = [_decide_anew(operation, policy) for operation in operations]
         stages = [stage for each in decisions if not each.manifest.complete for stage in each.stages]
         pools = pools_for(workers, stages, policy.db, host) if stages and not in_this_process else None
 
@@ -123,7 +121,7 @@ def run(
             options = {"workers": workers, "host": host, "retries": retries, "timeout": timeout}
             options |= {"db": str(policy.db), "workdir": policy.workdir}
             to_save = _plan_to_save(policy, decisions)
-            plan = saved_plan.pickle_plan(to_save, user_code, options, required=pools is not None)
+            plan = saved_plan.pickle_plan(to_save, options, required=pools is not None)
             _renew_plans([each for each in decisions if each.manifest.complete], plan)
             runs = _claim_outputs(decisions, policy, plan, run_token, held, has_workers=pools is not None)
 

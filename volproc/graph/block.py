@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from funlib.geometry import Roi
@@ -13,24 +13,10 @@ from numpy.typing import NDArray
 from volproc.algorithms.boxes import Box, box_of, shape_of
 from volproc.algorithms.casting import cast_exactly
 from volproc.errors import VolprocError
-from volproc.graph.grid import Grid
+from volproc.graph.stage import Stage
 from volproc.graph.volume import Volume
 from volproc.storage.meta import Meta
 from volproc.storage.reader import Reader
-from volproc.storage.zarr_n5.array_writer import ArrayWriter
-
-
-class StageAccess(Protocol):
-    """The members of `Stage` that a block uses. Stages import blocks, not the reverse."""
-
-    name: str
-    grid: Grid
-    halo: tuple[int, ...]
-    reuses_arrays: bool
-
-    def reads_locally(self, volume: Volume) -> bool: ...
-    def reader(self, volume: Volume) -> Reader: ...
-    def writer(self, volume: Volume) -> ArrayWriter: ...
 
 
 class Block:
@@ -50,7 +36,7 @@ class Block:
         The block's number in the grid.
     """
 
-    def __init__(self, stage: StageAccess, index: int) -> None:
+    def __init__(self, stage: Stage, index: int) -> None:
         self._stage = stage
         self._prefetched: dict[Volume, NDArray[Any]] = {}
         self.writes: list[Callable[[], object]] = []  # made after the block function has returned

@@ -78,9 +78,14 @@ class Operation(ABC):
     def extra_operations(operations: Sequence[Operation]) -> list[Operation]:
         """Return the operations that a run of `operations` must add by itself.
 
-        A run calls each distinct version of this hook once, with all its operations.
+        A run calls each distinct version of this hook once, with all its operations. The hook may also link
+        an operation to others, by giving it another input.
         """
         return []
+
+    def drop_links(self) -> None:
+        """Drop the links to other operations that `extra_operations` made for an earlier run."""
+        return None
 
     # The operation's place in the graph, and its recipe.
 

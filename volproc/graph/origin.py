@@ -1,8 +1,11 @@
-"""Origins: where the levels of a volume come from, which is either an input or an output."""
+"""Origins: where the levels of a volume come from, which is either an input or an output.
+
+Both kinds have the same members: `path`, `operation`, `output`, and the methods `levels`, `open` and
+`identity`.
+"""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,44 +20,25 @@ from volproc.storage.zarr_n5.image_output import ImageOutput
 VolumeOutput = ImageOutput | AddedLevels
 
 
-class Origin(ABC):
-    """All levels of one image, finest first."""
-
-    path: str | None
-    output: VolumeOutput | None = None  # where stages write the levels; None for an input
-
-    @property
-    def operation(self) -> Producer | None:
-        """The operation that writes the levels. None for an input."""
-        return None
-
-    @abstractmethod
-    def levels(self) -> Sequence[Meta]:
-        """Return the shape, type and placement of each level."""
-
-    @abstractmethod
-    def open(self, level: int) -> Reader:
-        """Return a reader of one level."""
-
-    @abstractmethod
-    def identity(self, level: int) -> dict[str, Any]:
-        """Return what stands for one level in a recipe."""
-
-
-class InputOrigin(Origin):
+class InputOrigin:
     """An image that is stored already, or an array in memory."""
+
+    operation = None
+    output = None
 
     def __init__(self, readers: Sequence[Reader]) -> None:
         self._readers = readers
         self.path = readers[0].path
 
     def levels(self) -> Sequence[Meta]:
+        """Return the shape, type and placement of each level, finest first."""
         return [reader.meta for reader in self._readers]
 
     def open(self, level: int) -> Reader:
         return self._readers[level]
 
     def identity(self, level: int) -> dict[str, Any]:
+        """Return what stands for one level in a recipe."""
         taken = run_state.current().input_identities
         if (self, level) not in taken:
             taken[self, level] = self._take_identity(level)
@@ -89,7 +73,7 @@ class InputOrigin(Origin):
         }
 
 
-class OutputOrigin(Origin):
+class OutputOrigin:
     """An image that stages write. Every writable volume has an origin of this type.
 
     Parameters
@@ -105,8 +89,6 @@ class OutputOrigin(Origin):
     template
         For a volume from `Volume.like`: the volume whose grid it has.
     """
-
-    output: VolumeOutput
 
     def __init__(
         self,
@@ -149,3 +131,6 @@ class OutputOrigin(Origin):
         if self.base is not None and level < len(self.base.levels()):
             return self.base.identity(level)
         return self.operation.output_id() | {"level": level}
+
+
+Origin = InputOrigin | OutputOrigin

@@ -27,6 +27,9 @@ class RunState:
     saved_recipes: dict[Any, Recipe] = field(default_factory=dict)
     # By origin and level. Taking an identity reads voxels, so a run takes each only once.
     input_identities: dict[tuple[Any, int], dict[str, Any]] = field(default_factory=dict)
+    # The user's code that recipes have looked into: names by module, and the digests of imported files.
+    user_names: dict[str, set[str]] = field(default_factory=dict)
+    user_files: dict[str, str] = field(default_factory=dict)
 
 
 _current: ContextVar[RunState | None] = ContextVar("run_state", default=None)

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from volproc import checks
 from volproc.errors import VolprocError
-from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.origin import OutputOrigin
 from volproc.graph.volume import Volume
@@ -25,7 +24,7 @@ from volproc.storage.reader import Reader
 from volproc.storage.zarr_n5.array_writer import ArrayWriter
 from volproc.storage.zarr_n5.image_output import ImageOutput
 
-BlockFunction = Callable[[Block], BlockRecord | None]
+BlockFunction = Callable[[Any], BlockRecord | None]  # takes a `Block`
 RESOURCES = ("cpu", "gpu")  # the classes of worker
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import io
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -31,17 +30,6 @@ _FAILED = (207, 34, 46)
 _NOT_DONE = (246, 246, 246)
 
 
-@dataclass(frozen=True)
-class Timing:
-    """The times that the finished blocks of a stage took, in seconds."""
-
-    total: float
-    median: float
-    longest: float
-    memory: int  # the highest peak of any worker, in bytes
-    map: str | None  # a picture, if the blocks cover a volume
-
-
 def data_url(picture: Image.Image) -> str:
     """Return a URL that holds the picture itself."""
     stream = io.BytesIO()
@@ -49,8 +37,8 @@ def data_url(picture: Image.Image) -> str:
     return f"data:image/png;base64,{base64.b64encode(stream.getvalue()).decode()}"
 
 
-def timing(stage: StageSummary, ledger: Ledger) -> Timing | None:
-    """Sum up the times of a stage's blocks. Return None if no block has ended."""
+def timing(stage: StageSummary, ledger: Ledger) -> dict[str, Any] | None:
+    """Sum up the seconds that a stage's blocks took. Return None if no block has ended."""
     grid = stage.grid
     seconds = np.full(grid.count, -1.0)  # negative for a block that is not done
     memory = 0
@@ -62,13 +50,13 @@ def timing(stage: StageSummary, ledger: Ledger) -> Timing | None:
     done = seconds[seconds >= 0]
     if not done.size and not failed.any():
         return None
-    return Timing(
-        total=done.sum(),
-        median=float(np.median(done)) if done.size else 0,
-        longest=done.max(initial=0),
-        memory=memory,
-        map=_time_map(grid, seconds, failed) if len(grid.shape) > 1 else None,
-    )
+    return {
+        "total": done.sum(),
+        "median": float(np.median(done)) if done.size else 0,
+        "longest": done.max(initial=0),
+        "memory": memory,  # the highest peak of any worker, in bytes
+        "map": _time_map(grid, seconds, failed) if len(grid.shape) > 1 else None,
+    }
 
 
 def _time_map(grid: Grid, seconds: NDArray[Any], failed: NDArray[np.bool_]) -> str:

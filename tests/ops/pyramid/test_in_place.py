@@ -285,6 +285,14 @@ def test_a_result_remembers_nothing_of_the_labels_in_its_last_run(image):
     assert "labels/theirs was left" in run(result).findings[str(image)][-1]
 
 
+def test_labels_do_not_bring_along_the_image_pyramid_of_an_earlier_plan(image):
+    zarr.open_group(image).create_group("labels", attributes={"labels": ["theirs"]})
+    labels = vp.pyramid(ome_image(image / "labels/theirs", [DATA % 3], [[25, 9.8, 9.8]]))
+    vp.plan(vp.pyramid(image), labels)
+    run(labels)
+    assert len(levels(image)) == 1
+
+
 def test_labels_get_the_levels_that_their_image_has_when_they_run(image):
     zarr.open_group(image).create_group("labels", attributes={"labels": ["theirs"]})
     result = vp.pyramid(ome_image(image / "labels/theirs", [DATA % 3], [[25, 9.8, 9.8]]))

@@ -19,7 +19,7 @@ from volproc.engine.driver.jobs import Activity, JobSupervisor
 from volproc.engine.driver.output_run import StageRun
 from volproc.engine.driver.phases import Phase, Runs
 from volproc.engine.driver.progress import Progress
-from volproc.engine.errors import Superseded, WorkersFailed
+from volproc.engine.errors import RunStopped
 from volproc.engine.planning.resources import Pools
 from volproc.engine.workfolder.board import BOARD_FILE, HEARTBEAT, Board, PostedStage, StageAddress
 from volproc.engine.workfolder.folder import SECRET_FILE
@@ -133,7 +133,7 @@ class Dispatcher:
             if "ended" in message:
                 return True
             if "error" in message:
-                raise WorkersFailed(f"daisy cannot serve at {self._pools.host}: {message['error']}")
+                raise RunStopped(f"daisy cannot serve at {self._pools.host}: {message['error']}")
             if "port" in message:
                 self._port = message["port"]
                 self._post_board()
@@ -148,7 +148,7 @@ class Dispatcher:
 
             if time.monotonic() - last_check > _STALL_CHECK_SECONDS:
                 if not self._owns_output():
-                    raise Superseded(f"another run has taken over {self._lead.path}")
+                    raise RunStopped(f"another run has taken over {self._lead.path}")
                 # A host that vanishes closes no connection, so daisy would wait for its blocks for ever.
                 is_stalled = blocks_to_hand_out == 0 and not self._any_worker_has_a_block()
                 must_stop = must_stop or (was_stalled and is_stalled)
@@ -193,7 +193,7 @@ class Dispatcher:
             for state in (OPEN, FAILED):
                 begun += sum(row.attempts for row in stage.ledger.rows(stage.key, state))
             ended += stage_run.done + stage_run.failing
-        return Activity(begun=(self._phase_number, begun, ended), ended=(self._phase_number, ended))
+        return (self._phase_number, begun, ended), (self._phase_number, ended)
 
     def _any_worker_has_a_block(self) -> bool:
         ended_logs = {path for supervisor in self._supervisors.values() for path in supervisor.ended_logs}

@@ -10,7 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from volproc.engine.errors import DISK_FULL_STATUS, MEMORY_ADVICE, TIMED_OUT_STATUS, DiskFull, WorkersFailed
+from volproc.engine.errors import (
+    DISK_FULL_STATUS,
+    MEMORY_ADVICE,
+    TIMED_OUT_STATUS,
+    RunStopped,
+    disk_full_error,
+)
 from volproc.errors import InputError
 from volproc.launch.base import Ended, Launcher
 
@@ -20,19 +26,16 @@ _LONGEST_REFUSAL = 600  # seconds for which a scheduler that took jobs before ma
 log = logging.getLogger("volproc")
 
 
+# Two values by which the supervisor tells whether its workers get anywhere. The first changes whenever a
+# block is begun, and the second whenever one is finished or fails.
+Activity = tuple[object, object]
+
+
 @dataclass
 class _Job:
     handle: Any  # what the launcher returned
     log: Path
     queued: bool = True
-
-
-@dataclass(frozen=True)
-class Activity:
-    """Two values by which the supervisor can tell whether its workers get anywhere."""
-
-    begun: object  # changes whenever a block is begun
-    ended: object  # changes whenever a block is finished or fails
 
 
 class JobSupervisor:
@@ -55,7 +58,8 @@ class JobSupervisor:
         self._next_poll = 0.0
         self._has_started_a_job = False
         self._refused_since: float | None = None
-        self._last_activity = Activity(None, None)
+        self._last_begun: object = None
+        self._last_ended: object = None
         self._crashes = 0  # jobs that ended by themselves since a block was last begun
         self._deaths = 0  # jobs that ended in any way since a block last ended
         self.ended_logs: set[str] = set()  # the logs of the jobs that have ended
@@ -107,7 +111,7 @@ class JobSupervisor:
                 self._refused_since = time.monotonic()
                 log.warning("%s; trying again", error)
             if not self._jobs and time.monotonic() - self._refused_since > _LONGEST_REFUSAL:
-                raise WorkersFailed(str(error)) from None
+                raise RunStopped(str(error)) from None
             return False
         self._jobs[slot] = _Job(handle, log_path)
         self._has_started_a_job = True
@@ -138,24 +142,24 @@ class JobSupervisor:
     def _handle_ending(self, job: _Job, ending: Ended, activity: Activity) -> None:
         """Warn that a job has ended, or raise an error if replacing it would be of no use."""
         if ending.status == DISK_FULL_STATUS:
-            raise DiskFull(f"under {job.log.parents[1]}")
+            raise disk_full_error(f"under {job.log.parents[1]}")
         if self._wanted_jobs == 0:
             return
-        if activity.begun != self._last_activity.begun:
+        begun, ended = activity
+        if begun != self._last_begun:
+            self._last_begun = begun
             self._crashes = 0
-        if activity.ended != self._last_activity.ended:
+        if ended != self._last_ended:
+            self._last_ended = ended
             self._deaths = 0
-        self._last_activity = activity
         self._deaths += 1
         if not ending.killed:
             self._crashes += 1
 
         if self._crashes >= self._most_jobs + 3:
-            raise WorkersFailed(
-                f"workers end before they begin a block ({ending.cause}).{_log_tail(job.log)}"
-            )
+            raise RunStopped(f"workers end before they begin a block ({ending.cause}).{_log_tail(job.log)}")
         if self._deaths >= 4 * self._most_jobs + 16:
-            raise WorkersFailed(
+            raise RunStopped(
                 f"{self._deaths} workers ended with no block finished ({ending.cause}). If they ran "
                 f"out of memory or of time, {MEMORY_ADVICE}.{_log_tail(job.log)}"
             )

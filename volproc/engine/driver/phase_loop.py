@@ -8,7 +8,7 @@ from collections.abc import Callable
 from volproc.engine.driver.output_run import StageRun
 from volproc.engine.driver.phases import Phase, Runs, next_phase
 from volproc.engine.driver.progress import Progress
-from volproc.engine.errors import DISK_FULL, DiskFull, Superseded, WorkersFailed, is_out_of_space
+from volproc.engine.errors import DISK_FULL, RunStopped, disk_full_error, is_out_of_space
 from volproc.ledger import FAILED
 
 # Computes a phase, and returns whether it tried every block. It calls its second argument often, and stops
@@ -25,10 +25,10 @@ def drive(runs: Runs, run_phase: PhaseRunner, progress: Progress, retries: int) 
     try:
         while phase := next_phase(runs):
             _run_once(phase, run_phase, progress, retries)
-    except (WorkersFailed, Superseded) as error:
+    except RunStopped as error:
         return str(error)
-    except (DiskFull, OSError) as error:
-        if isinstance(error, OSError) and not is_out_of_space(error):
+    except OSError as error:
+        if not is_out_of_space(error):
             raise
         return f"{DISK_FULL} ({error}); free some space"
     return None
@@ -83,7 +83,7 @@ class PhaseMonitor:
         return any(stage_run.given_up for stage_run in self._phase)
 
     def recount(self) -> None:
-        """Count the blocks and show the progress. Raise `DiskFull` if a block failed for that reason."""
+        """Count the blocks and show the progress. Raise an error if a block failed on a full disk."""
         for stage_run in self._phase:
             if stage_run.finished:
                 continue
@@ -106,7 +106,7 @@ def _raise_if_disk_is_full(stage_run: StageRun) -> None:
     for row in stage.ledger.rows(stage.key, FAILED):
         if row.error.startswith(DISK_FULL):
             cause = row.error.partition("\n")[0]
-            raise DiskFull(cause.removeprefix(f"{DISK_FULL}: "))
+            raise disk_full_error(cause.removeprefix(f"{DISK_FULL}: "))
 
 
 def _out_of_retries(stage_run: StageRun, retries: int) -> int:

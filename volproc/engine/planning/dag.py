@@ -41,18 +41,20 @@ def named_operations(results: Sequence[Any]) -> list[Operation]:
 
 def ordered(named: Iterable[Operation]) -> list[Operation]:
     """Return `named` and all operations that they need, each after those that make its inputs."""
-    operations = _with_upstream(named)
+    operations = _with_upstream(named, drop_links=True)
     hooks = dict.fromkeys(operation.extra_operations for operation in operations)
     extra = [operation for hook in hooks for operation in hook(operations)]
     # A hook may also give an operation another input, so all are sorted again.
-    return _with_upstream([*operations, *extra])
+    return _with_upstream([*operations, *extra], drop_links=False)
 
 
-def _with_upstream(operations: Iterable[Operation]) -> list[Operation]:
+def _with_upstream(operations: Iterable[Operation], *, drop_links: bool) -> list[Operation]:
     order: dict[Operation, None] = {}  # a set that keeps its order
 
     def visit(operation: Operation) -> None:
         if operation not in order:
+            if drop_links:
+                operation.drop_links()
             for before in operation.upstream():
                 visit(before)
             order[operation] = None

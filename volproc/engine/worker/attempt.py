@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.engine.errors import DISK_FULL, MEMORY_ADVICE, DiskFull, Superseded, is_out_of_space
+from volproc.engine.errors import DISK_FULL, MEMORY_ADVICE, RunStopped, disk_full_error, is_out_of_space
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.graph.block import Block
 from volproc.graph.stage import BlockFunction, Stage
@@ -159,7 +159,7 @@ class Attempt:
         """Turn an error into a failed attempt, unless it concerns the whole run."""
         try:
             yield
-        except (Superseded, LedgerUnavailable, bdb.BdbQuit):
+        except (RunStopped, LedgerUnavailable, bdb.BdbQuit):
             raise
         except (Exception, SystemExit) as error:
             cause = " ".join(f"{type(error).__name__}: {error}".split())  # on one line
@@ -168,5 +168,5 @@ class Attempt:
             trace = "".join(traceback.format_exception(error))
             if is_out_of_space(error):
                 self.fail(f"{DISK_FULL}: {cause}\n{trace}")
-                raise DiskFull(cause) from None
+                raise disk_full_error(cause) from None
             self.fail(f"{cause}\n{trace}")

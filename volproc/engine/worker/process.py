@@ -25,8 +25,7 @@ from volproc.engine.errors import (
     DISK_FULL,
     DISK_FULL_STATUS,
     TIMED_OUT_STATUS,
-    DiskFull,
-    Superseded,
+    RunStopped,
     is_out_of_space,
 )
 from volproc.engine.worker.attempt import Attempt, StageContext, set_up
@@ -284,11 +283,11 @@ class Worker:
 
 
 def _exit_on_error(error: BaseException) -> NoReturn:
-    if isinstance(error, DiskFull) or is_out_of_space(error):
+    if is_out_of_space(error):
         _exit(DISK_FULL_STATUS, f"{DISK_FULL}: {error}")
     if isinstance(error, KeyboardInterrupt):
         _exit(130, "interrupted")
-    if isinstance(error, Superseded):
+    if isinstance(error, RunStopped):
         _exit(1, str(error))
     if isinstance(error, VolprocError):
         _exit(2, str(error))

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from volproc.engine.errors import Superseded
+from volproc.engine.errors import RunStopped
 from volproc.errors import InputError
 from volproc.graph.stage import Stage
 from volproc.ledger import Ledger
@@ -117,13 +117,13 @@ class WorkFolder:
         try:
             fence = os.open(self.path / "fence", os.O_RDWR)
         except FileNotFoundError:
-            raise Superseded(f"{self.path} has been deleted") from None
+            raise RunStopped(f"{self.path} has been deleted") from None
         stage_offset = zlib.crc32(stage_key.encode()) << _BLOCK_INDEX_BITS
         try:
             fcntl.lockf(fence, fcntl.LOCK_EX, 1, _TOKEN_BYTES + stage_offset + block)
             # The token is read under the lock, which makes it fresh on NFS too.
             if os.pread(fence, _TOKEN_BYTES, 0) != _token_bytes(run_token):
-                raise Superseded(f"another run has taken over {self.path}")
+                raise RunStopped(f"another run has taken over {self.path}")
             yield
         finally:
             os.close(fence)

@@ -35,7 +35,7 @@ from volproc.graph.operation import Operation
 from volproc.graph.recipe import syntax
 from volproc.graph.recipe.comparison import differences
 from volproc.graph.recipe.description import describe_imported
-from volproc.graph.recipe.user_code import TrackedCode, is_user_module_name
+from volproc.graph.recipe.user_code import is_user_module_name
 from volproc.storage.fs.atomic import replacing, write_bytes
 from volproc.storage.manifest import Recipe
 from volproc.version import VERSION
@@ -107,17 +107,19 @@ def made_by(command: list[str] | None) -> Iterator[None]:
         _command.reset(token)
 
 
-def pickle_plan(
-    plan: SavedPlan, user_code: TrackedCode, options: dict[str, Any], *, required: bool
-) -> PickledPlan:
+def pickle_plan(plan: SavedPlan, options: dict[str, Any], *, required: bool) -> PickledPlan:
     """Pickle the plan of a run with these `options`.
 
     The pickle is `required` if the run has workers. If it is not, a failure only rules out `resume` and
     `audit`.
     """
-    imported = [
-        name for name in user_code.names if is_user_module_name(name) and pickling.is_importable(name)
-    ]
+    state = run_state.current()
+    imported_names = {
+        module_name: set(names)
+        for module_name, names in sorted(state.user_names.items())
+        if is_user_module_name(module_name) and pickling.is_importable(module_name)
+    }
+    imported_files = dict(state.user_files)
     about = {
         "volproc": fingerprint(),
         "python": _python_version(),
@@ -127,8 +129,8 @@ def pickle_plan(
         "settings": settings.to_json(options),
         "outputs": [output.path for operation in plan.operations for output in operation.outputs],
         # By these three, a process that loads the plan checks that it has the same code of the user's.
-        "names": {name: _describe_module(name, user_code.names[name]) for name in sorted(imported)},
-        "files": user_code.files,
+        "names": {module: _describe_module(module, names) for module, names in imported_names.items()},
+        "files": imported_files,
         "syntax": syntax.SOURCE_DIGESTS,
     }
     try:

@@ -9,16 +9,15 @@ import importlib.util
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import volproc
 from volproc.errors import InputError
+from volproc.graph import run_state
 from volproc.graph.recipe.syntax import is_outdated, nested_code, tree_digest
 
 KNOWN_BY_NAME = ("volproc", *sys.stdlib_module_names)  # packages whose code is never part of a recipe
@@ -26,34 +25,12 @@ _VOLPROC_FOLDER = str(Path(volproc.__file__).parent) + os.sep
 _DEEPEST_ATTRIBUTE = 4  # dots in a name such as package.module.function.limit
 
 
-@dataclass
-class TrackedCode:
-    """The user's code that recipes have looked into, so that workers can check that they have the same."""
-
-    names: dict[str, set[str]] = field(default_factory=dict)  # by module
-    files: dict[str, str] = field(default_factory=dict)  # digests of the files that functions import
-
-
-_tracked: ContextVar[TrackedCode | None] = ContextVar("tracked", default=None)
-
-
-@contextmanager
-def tracking() -> Iterator[TrackedCode]:
-    """Collect the user's code that is described within the `with` block."""
-    tracked = TrackedCode()
-    token = _tracked.set(tracked)
-    try:
-        yield tracked
-    finally:
-        _tracked.reset(token)
-
-
 def track(module_name: str | None, qualified_name: str) -> None:
-    """Note that a member of a module is in use."""
-    tracked = _tracked.get()
+    """Note that a member of a module is in use, so that workers can check that they have the same."""
     is_local = "<" in qualified_name  # it cannot be imported, so it is pickled whole and needs no check
-    if tracked is not None and module_name is not None and not is_local:
-        tracked.names.setdefault(module_name, set()).add(qualified_name.partition(".")[0])
+    if module_name is not None and not is_local:
+        names = run_state.current().user_names.setdefault(module_name, set())
+        names.add(qualified_name.partition(".")[0])
 
 
 # Telling the user's code from that of libraries.
@@ -148,7 +125,6 @@ def imported_modules(function: FunctionType) -> dict[str, str]:
     """Return digests of the user's modules that a function imports, and of those that they import."""
     pending = _imports_in_bytecode(function)
     digests = {}
-    tracked = _tracked.get()
     while pending:
         name = pending.pop()
         file = None if name in digests else _user_source_file(name)
@@ -157,8 +133,7 @@ def imported_modules(function: FunctionType) -> dict[str, str]:
         _require_unedited(name, file)
         tree = ast.parse(file.read_bytes())
         digests[name] = tree_digest(tree)
-        if tracked is not None:
-            tracked.files[str(file)] = digests[name]
+        run_state.current().user_files[str(file)] = digests[name]
         package = name if file.stem == "__init__" else name.rpartition(".")[0]
         pending += _imports_in_tree(tree, package)
     return {f"import {name}": digests[name] for name in sorted(digests)}

@@ -59,7 +59,7 @@ class AddLevels(Operation):
         self.base = Volume(own_origin)
         super().__init__([self.output], {"source": self.base})
         self.origin = OutputOrigin(self.output, self.levels, self, base=own_origin)
-        self.forget_run()
+        self.drop_links()
 
     def result(self) -> Volume:
         """Return the lazy volume for the user. Planning once here finds what is wrong with the arguments."""
@@ -134,7 +134,7 @@ class AddLevels(Operation):
 
     # The links to the other operations of a run.
 
-    def forget_run(self) -> None:
+    def drop_links(self) -> None:
         """Drop the links to the operations of an earlier run, and look at the stored parent image again."""
         self.inputs.pop("image", None)
         self.parent_image: Volume | Sequence[Meta] | None = self._stored_parent_levels()

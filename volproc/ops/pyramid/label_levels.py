@@ -25,8 +25,6 @@ def levels_for_labels(operations: Sequence[Operation]) -> list[Operation]:
     # All these mappings are by path. A writer makes a new volume, and does not merely add levels to one.
     writers = {output.path: each for each in operations for output in each.outputs if not output.in_place}
     requested = {each.path: each for each in operations if isinstance(each, AddLevels)}
-    for operation in requested.values():
-        operation.forget_run()
 
     automatic = {
         path: _automatic_operation(labels)

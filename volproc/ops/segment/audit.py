@@ -63,11 +63,11 @@ class Audit:
 
 
 def audit(
-    operation: Operation, predicted: Path, *, windows: int, seed: int, tell: Callable[[str], None]
+    operation: Operation, predict_folder: Path, *, windows: int, seed: int, tell: Callable[[str], None]
 ) -> Audit:
     """Compare the stored labels of a segmentation with fresh labels, in up to `windows` windows.
 
-    `predicted` is the folder of the run's predict stage. `tell` is called with each line of progress.
+    `predict_folder` is the folder of the run's predict stage. `tell` is called with each line of progress.
     """
     assert isinstance(operation, Segmentation)
     count = checks.whole("windows", windows, 1)
@@ -75,7 +75,7 @@ def audit(
     manifest = _read_current_manifest(operation)
     auditor = Auditor(operation, rng)
     result = Audit(manifest.identity(), seed, operation.segmenter.halo, auditor.object_size)
-    with operation.segmenter.load_model(_run_statistics(operation, predicted, tell)) as label:
+    with operation.segmenter.load_model(_run_statistics(operation, predict_folder, tell)) as label:
         for time, zone in auditor.candidate_zones(_ZONES_PER_WINDOW * count):
             if auditor.audit_window(label, time, zone, result):
                 tell(f"window {len(result.windows)}: {len(result.errors)} wrong, {result.cut} cut so far")
@@ -206,11 +206,11 @@ def _read_current_manifest(operation: Segmentation) -> Manifest:
     return manifest
 
 
-def _run_statistics(operation: Segmentation, predicted: Path, tell: Callable[[str], None]) -> Statistics:
+def _run_statistics(operation: Segmentation, predict_folder: Path, tell: Callable[[str], None]) -> Statistics:
     """Return exactly the statistics that the run used. Any others would change objects that no face cuts."""
     if operation.segmenter.model.statistics() is None:
         return Statistics()
-    if predicted.is_dir():
-        return read_statistics(predicted)
+    if predict_folder.is_dir():
+        return read_statistics(predict_folder)
     tell("the work folder was cleaned, so the whole source is read again for its intensities")
     return sample_blocks(operation.segmenter, operation.grid(), index=0, read_all=True).statistics
