@@ -16,6 +16,7 @@ import volproc as vp
 
 
 def noise(*shape, dtype="uint16"):
+    """Return random voxels, none of them zero. The same shape always gives the same voxels."""
     return np.random.default_rng(sum(shape)).integers(1, 120, shape).astype(dtype)
 
 
@@ -24,7 +25,7 @@ def write_zarr(path, data, attributes=None, **options):
 
 
 def write_n5(path, data, attributes=None):
-    """`data` is slowest axis first, as volproc returns it."""
+    """Write an N5 array with tensorstore. `data` has its slowest axis first, as volproc returns it."""
     metadata = {"dimensions": data.shape[::-1], "dataType": data.dtype.name, "compression": {"type": "gzip"}}
     spec = {"driver": "n5", "kvstore": f"file://{path}", "metadata": metadata | (attributes or {})}
     tensorstore.open(spec, create=True).result().write(data.T).result()
@@ -36,7 +37,7 @@ def write_json(path, value):
 
 
 def change_json(path, changes):
-    """Keys that are given as None are removed."""
+    """Change some keys of a JSON file, and remove those whose new value is None."""
     changed = json.loads(path.read_text()) | changes
     write_json(path, {key: value for key, value in changed.items() if changes.get(key, 0) is not None})
 
@@ -46,11 +47,14 @@ def placement(volume):
 
 
 def converted(source, out, **storage):
+    """Convert `source` with the given options of `Storage`, and open the result."""
     vp.run(vp.convert(source, out, storage=vp.Storage(**storage)), workers=0, progress=False)
     return vp.open(out)
 
 
 class Quiet(RangeRequestHandler):
+    """Serves files and ranges of them, without logging each request."""
+
     def log_message(self, *_):
         pass
 
@@ -64,7 +68,7 @@ class Quiet(RangeRequestHandler):
 
 @contextlib.contextmanager
 def served(folder, handler=Quiet):
-    """The URL of `folder`."""
+    """Serve `folder` over HTTP on loopback, and yield its URL."""
     with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(handler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

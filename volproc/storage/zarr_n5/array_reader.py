@@ -1,8 +1,7 @@
-"""Reading one Zarr or N5 array."""
+"""Reading the voxels of one Zarr or N5 array."""
 
 from __future__ import annotations
 
-import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -14,128 +13,99 @@ from numpy.typing import NDArray
 
 from volproc.algorithms.boxes import Box
 from volproc.errors import InputError
-from volproc.storage.file_metadata import ArrayLayout, parsing
+from volproc.storage.file_metadata import parsing
 from volproc.storage.fs import kvstore, paths
 from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
 from volproc.storage.reader import Reader
 from volproc.storage.zarr_n5 import nodes
+from volproc.storage.zarr_n5.manifests import LEVELS_MANIFEST_KEY, MANIFEST_KEY, added_level_names
 from volproc.storage.zarr_n5.nodes import Json, Node
-from volproc.storage.zarr_n5.repairs import mended
+from volproc.storage.zarr_n5.repairs import repaired_metadata
 
-MANIFEST_KEY, LEVELS_MANIFEST_KEY = "volproc", "volproc_levels"
-_MARKER = {"zarr3": "zarr.json", "zarr2": ".zarray", "n5": "attributes.json"}
-_LARGEST_CHUNK = 2**33
-# How tensorstore refuses a description. It takes NaN among the attributes for lost data.
-_TOO_STRICT = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "DATA_LOSS", "Error parsing")
+_METADATA_FILE = {"zarr3": "zarr.json", "zarr2": ".zarray", "n5": "attributes.json"}
+_PARALLEL_READS = 4
+# How tensorstore's errors begin when it refuses an array's metadata. It reports a NaN among the attributes
+# as lost data.
+_METADATA_REFUSED = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "DATA_LOSS", "Error parsing")
 
 
 class ChunkedReader(Reader):
-    """The array at `location`, which is level `level` of the image at `path`."""
+    """Reads one level of a Zarr or N5 image: with tensorstore, or else with zarr-python.
 
-    def __init__(self, path: str, location: str, kind: str, level: int, meta: Meta, stored: str) -> None:
-        super().__init__(path, meta, stored)
-        self.location, self.kind, self.level = location, kind, level
+    `path` is the image, and `location` is the array that holds its level number `level`. For an array that
+    belongs to no image, the two paths are the same.
+    """
+
+    def __init__(self, path: str, location: str, kind: str, level: int, meta: Meta, stored_axes: str) -> None:
+        super().__init__(path, meta, stored_axes)
+        self.location = location
+        self.kind = kind
+        self.level = level
 
     def connect(self) -> Any:
         node = nodes.read_node(self.location, self.kind)
         if node is None or node.array is None:
-            raise self._gone()
+            raise self._gone_error()
         with parsing(self.location):
-            described = self.description(node)
+            metadata = self._metadata_override(node)
         try:
-            array = kvstore.open_array(self.location, self.kind, described)
+            array = kvstore.open_array(self.location, self.kind, metadata)
         except ValueError as error:
-            if self.kind == "n5" or not str(error).startswith(_TOO_STRICT):
+            if self.kind == "n5" or not str(error).startswith(_METADATA_REFUSED):
                 raise
-            array = _with_zarr_python(self.location, described or node.array)
+            array = _open_with_zarr_python(self.location, metadata or node.array)
         self.require_shape(array.shape, array.dtype)
         return array
 
-    def description(self, array: Node) -> Json | None:
-        """What to open the array with, in place of its stored description."""
-        return mended(array)
-
     def fetch(self, handle: Any, index: Box) -> NDArray[Any]:
-        box = handle[index]
-        data = box if isinstance(box, np.ndarray) else box.read().result()
+        data = handle[index]
+        if not isinstance(data, np.ndarray):  # tensorstore gives a view that is yet to be read
+            data = data.read().result()
         # Absent chunks read as zeros, and so would an array that was moved, or whose disk has gone.
-        if not paths.is_remote(self.location) and not os.path.exists(f"{self.location}/{_MARKER[self.kind]}"):
-            raise self._gone()
+        is_local = not paths.is_remote(self.location)
+        if is_local and not os.path.exists(f"{self.location}/{_METADATA_FILE[self.kind]}"):
+            raise self._gone_error()
         return data
 
     def read_each(self, indices: Iterator[Box]) -> Iterator[NDArray[Any]]:
-        with ThreadPoolExecutor(4) as pool:  # a read within one chunk uses one core, or waits for one reply
+        # A read within one chunk uses only one core, or waits for one reply, so several are run at once.
+        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
             yield from pool.map(self.read, indices)
 
     def manifest(self) -> Manifest | None:
+        # A bare array carries its own manifest. That of a level is in the image's group.
         for path in dict.fromkeys((self.location, str(self.path))):
             node = nodes.read_node(path, self.kind)
-            added = self.location.removeprefix(f"{path}/") in added_names(node)
-            if (
-                node is not None
-                and (key := LEVELS_MANIFEST_KEY if added else MANIFEST_KEY) in node.attributes
-            ):
+            if node is None:
+                continue
+            level_name = self.location.removeprefix(f"{path}/")
+            key = LEVELS_MANIFEST_KEY if level_name in added_level_names(node) else MANIFEST_KEY
+            if key in node.attributes:
                 return Manifest.from_json(node.attributes[key], self.path)
         return None
 
-    def _gone(self) -> InputError:
+    def _metadata_override(self, array: Node) -> Json | None:
+        """Return the metadata to open the array with, or None to use what is stored."""
+        return repaired_metadata(array)
+
+    def _gone_error(self) -> InputError:
         return InputError(f"{self.location} is gone: it was moved or deleted since it was opened")
 
 
-def added_names(group: Node | None) -> list[str]:
-    """The levels that volproc added to an image in place, finished or not."""
-    record = group.attributes.get(LEVELS_MANIFEST_KEY) if group else None
-    return list(record.get("levels", ())) if isinstance(record, dict) else []
+def _open_with_zarr_python(path: str, metadata: Json) -> Any:
+    """Open a Zarr array that tensorstore refuses.
 
-
-def layout_of(node: Node) -> ArrayLayout:
-    """The shape, type and chunks that an array's description states."""
-    array = node.array or {}
-    if node.attributes.get("isLabelMultiset"):
-        raise InputError(
-            f"{node.path} holds Paintera label multisets, which volproc cannot read; "
-            "export it from Paintera as plain labels"
-        )
-    with parsing(node.path):
-        shards = None
-        if node.kind == "n5":
-            shape, chunks, dtype = array["dimensions"][::-1], array["blockSize"][::-1], array["dataType"]
-        elif node.kind == "zarr2":
-            shape, chunks, dtype = array["shape"], array["chunks"], array["dtype"]
-        else:
-            shape, dtype = array["shape"], array["data_type"]
-            chunks = array["chunk_grid"]["configuration"]["chunk_shape"]
-            for codec in array["codecs"]:
-                if isinstance(codec, dict) and codec["name"] == "sharding_indexed":
-                    chunks, shards = codec["configuration"]["chunk_shape"], chunks
-        for sizes in (shape, chunks, shards or chunks):
-            if len(sizes) != len(shape) or not all(
-                type(n) is int and n >= (sizes is not shape) for n in sizes
-            ):
-                raise ValueError(f"shape {shape} with chunks {chunks}")
-        try:
-            kind = np.dtype(dtype if isinstance(dtype, str) else "unknown")
-        except TypeError:
-            raise InputError(
-                f"{node.path} holds {dtype}; volproc reads bool, integer and float voxels"
-            ) from None
-    if math.prod(chunks) * kind.itemsize > _LARGEST_CHUNK:
-        raise InputError(f"{node.path} claims chunks of {tuple(chunks)}, too large to decode in memory")
-    return ArrayLayout(tuple(shape), kind, tuple(chunks), shards and tuple(shards))
-
-
-def _with_zarr_python(path: str, described: Json) -> Any:
-    """tensorstore lacks Zarr 2 filters, lz4, lzma and `numcodecs.*` codecs, and is strict about the rest."""
+    tensorstore lacks Zarr 2 filters and the codecs lz4, lzma and `numcodecs.*`, and is strict about the
+    options of the others.
+    """
     import zarr
 
-    codecs = [described.get(key) for key in ("filters", "compressor", "codecs")]
+    codecs = [metadata.get(key) for key in ("filters", "compressor", "codecs")]
     if "pickle" in str(codecs).lower():
         raise InputError(f"{path} is stored with pickle, which could run any code; volproc does not read it")
     options = paths.fsspec_options(path) if paths.is_remote(path) else None
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about codecs outside the specification, which is why we are here
-        stored = zarr.open_array(
-            path, mode="r", zarr_format=described["zarr_format"], storage_options=options
-        )
-        return zarr.Array.from_dict(stored.store_path, described)
+        warnings.simplefilter("ignore")  # zarr warns of codecs outside the specification, which we expect
+        stored = zarr.open_array(path, mode="r", zarr_format=metadata["zarr_format"], storage_options=options)
+        return zarr.Array.from_dict(stored.store_path, metadata)

@@ -1,4 +1,11 @@
-"""The groups and arrays of Zarr 2, Zarr 3 and N5 stores, as their JSON files describe them."""
+"""Reading, changing and deleting the groups and arrays of a store, by way of their JSON files.
+
+The three kinds of store keep the same facts in different files:
+
+- "zarr3" keeps everything in zarr.json.
+- "zarr2" keeps the attributes in .zattrs, and has either .zarray or .zgroup.
+- "n5" keeps everything in attributes.json, where an array's metadata is mixed with its attributes.
+"""
 
 from __future__ import annotations
 
@@ -14,94 +21,127 @@ from volproc.errors import InputError
 from volproc.storage.fs import paths
 
 Json = dict[str, Any]
-MARKERS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", "attributes.json")
+
+MARKERS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", "attributes.json")  # files that make a folder a node
 N5_ARRAY_KEYS = ("dimensions", "blockSize", "dataType", "compression")
+N5_VERSION = {"n5": "4.0.0"}  # the attribute by which N5 readers know the root of a store
+
+_ATTRIBUTES_FILE = {"zarr3": "zarr.json", "zarr2": ".zattrs", "n5": "attributes.json"}
+_ZARR3_GROUP: Json = {"zarr_format": 3, "node_type": "group"}
+_ZARR2_GROUP = {"zarr_format": 2}
 
 
 @dataclass(frozen=True)
 class Node:
-    """A group or an array. `kind` is "zarr2", "zarr3" or "n5"."""
+    """A group or an array, as its JSON files describe it."""
 
     path: str
-    kind: str
+    kind: str  # "zarr3", "zarr2" or "n5"
     attributes: Json
-    array: Json | None = None  # the description of an array; None for a group
+    array: Json | None = None  # an array's metadata: its shape, type, chunks and codecs. None for a group.
 
     @property
     def ome(self) -> Json:
-        """The OME attributes: version 0.5 nests them, and earlier ones do not."""
+        """The attributes, with OME's keys at the top level. Version 0.5 stores those under "ome"."""
         nested = self.attributes.get("ome")
         return self.attributes | nested if isinstance(nested, dict) else self.attributes
 
 
 def read_node(path: str, kind: str | None = None) -> Node | None:
-    """What is stored at `path`, if anything. Naming its likely kind saves requests."""
-    readers = {"zarr3": _zarr3, "zarr2": _zarr2, "n5": _n5}
-    for reader in [readers[each] for each in sorted(readers, key=lambda each: each != kind)]:
-        if (node := reader(path)) is not None:
+    """Return the group or array at `path`, or None if there is none.
+
+    It may be of any kind. `kind` only says which to try first, which saves requests to a remote store.
+    """
+    readers = {"zarr3": _read_zarr3, "zarr2": _read_zarr2, "n5": _read_n5}
+    likely_first = sorted(readers, key=lambda candidate: candidate != kind)
+    for candidate in likely_first:
+        node = readers[candidate](path)
+        if node is not None:
             return node
     return None
 
 
 def is_consolidated(path: str) -> bool:
-    """Whether a Zarr 3 group holds a copy of its members' metadata."""
-    return bool((_document(path, "zarr.json") or {}).get("consolidated_metadata"))
+    """Return whether `path` is a Zarr 3 group that holds a copy of its members' metadata."""
+    document = _read_json(path, "zarr.json") or {}
+    return bool(document.get("consolidated_metadata"))
 
 
 def update_attributes(path: str, kind: str, changes: Mapping[str, Any]) -> None:
-    """Set attributes, atomically, and remove those given as None. A missing node becomes a group."""
-    key = {"zarr3": "zarr.json", "zarr2": ".zattrs", "n5": "attributes.json"}[kind]
-    stored = _document(path, key)
-    document: Json = dict(stored or ({"zarr_format": 3, "node_type": "group"} if kind == "zarr3" else {}))
-    old = (document.get("attributes") or {}) if kind == "zarr3" else document
-    new = {k: v for k, v in {**old, **changes}.items() if v is not None or k not in changes}
-    document = document | {"attributes": new} if kind == "zarr3" else new
+    """Set some attributes of a node in one atomic write, and remove those whose new value is None.
+
+    If there is no node at `path`, a group is created.
+    """
+    file = _ATTRIBUTES_FILE[kind]
+    stored = _read_json(path, file)
+    if kind == "zarr3":
+        document = dict(stored or _ZARR3_GROUP)
+        document["attributes"] = _with_changes(document.get("attributes") or {}, changes)
+    else:
+        document = _with_changes(stored or {}, changes)
     if document != stored:
-        _write(path, key, document)
-    # After the attributes, so that a kill cannot leave a group without its record.
-    if kind == "zarr2" and _document(path, ".zarray") is None and _document(path, ".zgroup") is None:
-        _write(path, ".zgroup", {"zarr_format": 2})
+        _write_json(path, file, document)
+    # This comes after the attributes, so that a kill cannot leave a group without its manifest.
+    if kind == "zarr2" and _read_json(path, ".zarray") is None and _read_json(path, ".zgroup") is None:
+        _write_json(path, ".zgroup", _ZARR2_GROUP)
 
 
 def update_ome(path: str, kind: str, changes: Mapping[str, Any]) -> None:
-    """`update_attributes` for OME's keys, wherever this kind of store keeps them."""
+    """Change OME's keys as `update_attributes` does, in the place where this kind of store keeps them."""
     if kind != "zarr3":
-        return update_attributes(path, kind, changes)
+        update_attributes(path, kind, changes)
+        return
     node = read_node(path, kind)
-    ome = {"version": "0.5", **(node.attributes.get("ome", {}) if node else {}), **changes}
-    ome = {key: value for key, value in ome.items() if value is not None}
-    return update_attributes(path, kind, {"ome": ome if len(ome) > 1 else None})
+    stored = node.attributes.get("ome", {}) if node else {}
+    merged = {"version": "0.5", **stored, **changes}
+    ome = {key: value for key, value in merged.items() if value is not None}
+    only_the_version_is_left = len(ome) <= 1
+    update_attributes(path, kind, {"ome": None if only_the_version_is_left else ome})
 
 
 def write_node(node: Node) -> None:
-    """Make `node.path` that group or array, whichever it was before. Chunks are left alone."""
+    """Write the JSON files of a node, in place of any group or array of its kind. Chunks are left alone."""
     if node.kind == "zarr3":
-        document = node.array or {"zarr_format": 3, "node_type": "group"}
-        _write(node.path, "zarr.json", document | {"attributes": node.attributes})
+        document = node.array or _ZARR3_GROUP
+        _write_json(node.path, "zarr.json", document | {"attributes": node.attributes})
     elif node.kind == "n5":
-        _write(node.path, "attributes.json", node.attributes | (node.array or {}))
+        _write_json(node.path, "attributes.json", node.attributes | (node.array or {}))
+    elif node.array:
+        _write_json(node.path, ".zattrs", node.attributes)
+        _write_json(node.path, ".zarray", node.array)
+        paths.remove(node.path, ".zgroup")
     else:
-        new, old = (".zarray", ".zgroup") if node.array else (".zgroup", ".zarray")
-        _write(node.path, ".zattrs", node.attributes)
-        _write(node.path, new, node.array or {"zarr_format": 2})
-        paths.remove(node.path, old)
+        _write_json(node.path, ".zattrs", node.attributes)
+        _write_json(node.path, ".zgroup", _ZARR2_GROUP)
+        paths.remove(node.path, ".zarray")
 
 
 def delete_node(path: str) -> None:
-    """Descriptions go first: what a kill leaves must not open as an array with holes."""
+    """Delete a node and everything below it.
+
+    The JSON files go before the chunks, so that what a kill leaves does not open as an array with holes.
+    """
     paths.clear(path, MARKERS)
 
 
-def empty_node(node: Node) -> None:
-    """Leave of a group or array only a group with `node.attributes`."""
-    attributes = {k: v for k, v in node.attributes.items() if node.kind != "n5" or k not in N5_ARRAY_KEYS}
-    write_node(Node(node.path, node.kind, attributes))
-    paths.clear(node.path, MARKERS, keep=MARKERS)
+def replace_with_empty_group(path: str, kind: str, attributes: Json) -> None:
+    """Turn the group or array at `path` into a group with these attributes, then delete what it held."""
+    write_node(Node(path, kind, attributes))
+    paths.clear(path, MARKERS, keep=MARKERS)
+
+
+def replace_with_empty_array(array: Node) -> None:
+    """Delete whatever is at the path of `array`, then create the array there, with no chunks."""
+    delete_node(array.path)
+    write_node(array)
 
 
 @contextmanager
 def editing(path: str) -> Iterator[None]:
-    """Keeps other runs from editing a local group's attributes at the same time."""
+    """Lock a local group, so that no other run edits its attributes at the same time.
+
+    The folder is created if it is missing. A remote group cannot be locked.
+    """
     if paths.is_remote(path):
         yield
         return
@@ -115,43 +155,59 @@ def editing(path: str) -> Iterator[None]:
         os.close(folder)
 
 
-def _zarr3(path: str) -> Node | None:
-    if (document := _document(path, "zarr.json")) is None:
+def _with_changes(attributes: Json, changes: Mapping[str, Any]) -> Json:
+    """Return a copy of `attributes` with the changes made. A change to None removes its key."""
+    changed = {**attributes, **changes}
+    for key, value in changes.items():
+        if value is None:
+            del changed[key]
+    return changed
+
+
+def _read_zarr3(path: str) -> Node | None:
+    document = _read_json(path, "zarr.json")
+    if document is None:
         return None
     attributes = document.get("attributes") or {}
-    if document.get("node_type") not in ("array", "group") or not isinstance(attributes, dict):
+    node_type = document.get("node_type")
+    if node_type not in ("array", "group") or not isinstance(attributes, dict):
         raise InputError(f"{path}/zarr.json describes neither an array nor a group of Zarr 3")
-    return Node(path, "zarr3", attributes, document if document["node_type"] == "array" else None)
+    return Node(path, "zarr3", attributes, document if node_type == "array" else None)
 
 
-def _zarr2(path: str) -> Node | None:
-    array, attributes = _document(path, ".zarray"), _document(path, ".zattrs")
-    if array is None and attributes is None and _document(path, ".zgroup") is None:
+def _read_zarr2(path: str) -> Node | None:
+    array = _read_json(path, ".zarray")
+    attributes = _read_json(path, ".zattrs")
+    if array is None and attributes is None and _read_json(path, ".zgroup") is None:
         return None
     return Node(path, "zarr2", attributes or {}, array)
 
 
-def _n5(path: str) -> Node | None:
-    if (document := _document(path, "attributes.json")) is None:
+def _read_n5(path: str) -> Node | None:
+    document = _read_json(path, "attributes.json")
+    if document is None:
         return None
     return Node(path, "n5", document, document if "dimensions" in document else None)
 
 
-def _document(folder: str, key: str) -> Json | None:
+def _read_json(folder: str, name: str) -> Json | None:
+    """Return the JSON object in a file, or None if there is no such file."""
     try:
-        data = paths.read(folder, key)
+        data = paths.read(folder, name)
     except paths.Forbidden:
-        return None  # `reading` asks again, if nothing at all is there
+        # Some buckets answer so for a missing file. If nothing at all is found at a path, the code that
+        # opens it asks once more, and then reports the refusal.
+        return None
     if data is None:
         return None
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{folder}/{key} is not valid JSON: {error}") from None
+        raise InputError(f"{folder}/{name} is not valid JSON: {error}") from None
     if not isinstance(document, dict):
-        raise InputError(f"{folder}/{key} should hold a JSON object, not {type(document).__name__}")
+        raise InputError(f"{folder}/{name} should hold a JSON object, not {type(document).__name__}")
     return document
 
 
-def _write(folder: str, key: str, document: Json) -> None:
-    paths.write(folder, key, json.dumps(document, indent=1).encode())
+def _write_json(folder: str, name: str, document: Json) -> None:
+    paths.write(folder, name, json.dumps(document, indent=1).encode())

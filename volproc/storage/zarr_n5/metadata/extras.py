@@ -1,6 +1,7 @@
-"""The attribute that keeps what no standard has a place for, so that an output opens as it was written.
+"""The attribute in which volproc keeps the facts that no standard has a place for.
 
-Whatever a standard does state wins, since that is what users and other programs edit.
+With them, an output opens exactly as it was written. Where a standard states the same fact, the standard
+wins, since that is what users and other programs edit.
 """
 
 from __future__ import annotations
@@ -14,10 +15,12 @@ from volproc.storage.meta import Meta
 from volproc.storage.zarr_n5.metadata import ome
 from volproc.storage.zarr_n5.nodes import Json, Node
 
-KEY, FORMAT = "volproc_meta", 1
+KEY = "volproc_meta"
+FORMAT = 1
 
 
 def to_json(meta: Meta) -> Json:
+    """Return the value of the attribute `KEY` for the array of a level."""
     return {
         "format": FORMAT,
         "shape": list(meta.shape),
@@ -26,28 +29,35 @@ def to_json(meta: Meta) -> Json:
         "unit": meta.unit,
         "calibrated": meta.calibrated,
         "labels": meta.labels,
-        "channels": meta.channels and list(meta.channels),
+        "channels": None if meta.channels is None else list(meta.channels),
         "time_step": meta.time_step,
         "time_unit": meta.time_unit,
     }
 
 
-def restored(meta: Meta, array: Node, *, listed: bool) -> Meta:
-    """`meta` with the array's extras. `listed` says that it came from OME metadata."""
+def restored(meta: Meta, array: Node, *, has_ome: bool) -> Meta:
+    """Return `meta` with the array's extras, if any. `has_ome` says that `meta` is from OME metadata."""
     extras = array.attributes.get(KEY)
     if extras is None:
         return meta
     if extras["format"] != FORMAT:
         raise InputError(f"{array.path} has format {extras['format']!r}, not {FORMAT}: upgrade volproc")
-    if tuple(extras["shape"]) != meta.shape:  # copied onto another array, or read with other axes
+    if tuple(extras["shape"]) != meta.shape:
+        # The attributes were copied onto another array, or the array is being read with other axes.
         return meta
+
     if extras["bool"] and meta.dtype == np.uint8:
         meta = replace(meta, dtype=np.dtype(bool))
-    if (tuple(extras["voxel_size"]), extras["unit"]) == (meta.voxel_size, meta.unit):
+    calibration_is_unedited = (tuple(extras["voxel_size"]), extras["unit"]) == (meta.voxel_size, meta.unit)
+    if calibration_is_unedited:
         meta = replace(meta, calibrated=extras["calibrated"])
-    if not listed or "t" not in meta.axes:
+    ome_states_time = has_ome and "t" in meta.axes
+    if not ome_states_time:
         meta = replace(meta, time_step=extras["time_step"], time_unit=extras["time_unit"])
-    written = replace(meta, channels=extras["channels"] and tuple(extras["channels"]))
-    if not listed or ome.displayed(written) == list(meta.channels or ()):
-        meta = written
+
+    # OME's channels have defaults filled in. Unless they were edited since, the channels as given are used.
+    channels = extras["channels"]
+    as_written = replace(meta, channels=tuple(channels) if channels else None)
+    if not has_ome or ome.omero_channels(as_written) == list(meta.channels or ()):
+        meta = as_written
     return replace(meta, labels=meta.labels or extras["labels"])

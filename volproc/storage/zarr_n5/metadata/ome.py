@@ -1,7 +1,12 @@
-"""OME-Zarr metadata: read from versions 0.1 to 0.5, and written for 0.4 and 0.5."""
+"""OME-Zarr metadata. Versions 0.1 to 0.5 are read, and versions 0.4 and 0.5 are written.
+
+In OME's terms, an image's group has a list of "multiscales". Each names the axes, and lists the levels as
+"datasets" with their coordinate transformations.
+"""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,122 +19,180 @@ from volproc.storage.meta import Meta
 from volproc.storage.zarr_n5.metadata import dialects
 from volproc.storage.zarr_n5.nodes import Json, Node, read_node
 
-_COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
+_DEFAULT_COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
+_WHITE = "FFFFFF"
+_HEX_COLOUR = re.compile(r"[0-9a-fA-F]{6}")
 
 
 def multiscale(node: Node) -> Json | None:
-    """A group's first multiscale, which the specification makes the default."""
-    found = node.ome.get("multiscales")
-    if not found or node.array is not None:
+    """Return a group's first multiscale, which the specification makes the default, or None."""
+    multiscales = node.ome.get("multiscales")
+    if not multiscales or node.array is not None:
         return None
     with parsing(node.path):
-        return dict(found if isinstance(found, dict) else found[0])
+        if isinstance(multiscales, dict):  # its writer left out the list
+            return dict(multiscales)
+        return dict(multiscales[0])
 
 
 def dataset_names(node: Node) -> list[str]:
-    """The paths of the levels that a group lists, relative to it."""
-    if (image := multiscale(node)) is None:
+    """Return the paths of the levels that a group lists, relative to the group."""
+    image = multiscale(node)
+    if image is None:
         return []
     with parsing(node.path):
         names = [str(dataset["path"]).removeprefix("./").strip("/") for dataset in image["datasets"]]
-    if not names or any(name in ("", ".") or ".." in name.split("/") for name in names):
+    if not names or not all(map(_leads_inside, names)):
         raise InputError(f"the multiscales of {node.path} must list levels inside it, not {names}")
     return names
 
 
 def stated_by(group: Node, level: int, array: Node) -> FileMetadata:
-    """What an image's metadata states about one of its levels."""
+    """Return what the OME metadata of the image `group` states about one level, stored in `array`."""
     image = multiscale(group) or {}
-    dataset, axes = image["datasets"][level], image.get("axes")
+    dataset = image["datasets"][level]
+    axes = image.get("axes")
     if axes is None and image.get("coordinateSystems"):  # the drafts of version 0.6
         axes = image["coordinateSystems"][0]["axes"]
-    if steps := dataset.get("coordinateTransformations"):
-        scale, shift = _composed([*steps, *(image.get("coordinateTransformations") or ())], group)
-        units = axes and [axis.get("unit") if isinstance(axis, dict) else None for axis in axes]
-        stated = FileMetadata(dialects.letters(axes), scale, shift, units or None)
-        # In N5, Java writers list x first as the dimensions do, and Python writers list it last.
-        if group.kind == "n5" and (stated.axes or "").startswith("x"):
-            stated = FileMetadata(str(stated.axes)[::-1], scale[::-1], shift[::-1], (units or [])[::-1])
+
+    if dataset.get("coordinateTransformations"):
+        of_all_levels = image.get("coordinateTransformations") or ()
+        stated = _from_transformations([*dataset["coordinateTransformations"], *of_all_levels], axes, group)
     elif "transform" in dataset:
-        stated = dialects.from_transform(dataset["transform"])
-    else:
+        stated = dialects.from_cellmap_transform(dataset["transform"])
+    else:  # before version 0.4, OME has no place for a voxel size
         stated = dialects.stated_by(array, level, group.attributes)
         stated = replace(stated, axes=dialects.letters(axes) or stated.axes)
-    channels = (group.ome.get("omero") or {}).get("channels")
-    return replace(stated, labels=_is_label(group) or None, channels=channels)
+
+    omero = group.ome.get("omero") or {}
+    channels = omero.get("channels")
+    return replace(stated, labels=True if _holds_labels(group) else None, channels=channels)
 
 
-def image_attributes(metas: Sequence[Meta], names: Sequence[str], kind: str, *, nested: bool) -> Json:
-    """The OME keys of an image. `nested` says that it lies in another image's `labels`."""
-    meta = metas[0]
-    version = {} if kind == "zarr3" else {"version": "0.4"}
-    datasets = [dataset_entry(name, each) for name, each in zip(names, metas, strict=True)]
-    label = version | ({"source": {"image": "../../"}} if nested else {})
-    is_label = nested or (meta.labels and meta.dtype.kind in "iu")
-    return {
-        "multiscales": [version | {"axes": axes_entry(meta), "datasets": datasets}],
-        "image-label": label if is_label else None,
-        "omero": version | {"channels": displayed(meta)} if meta.channels else None,
+def image_attributes(
+    metas: Sequence[Meta], names: Sequence[str], kind: str, *, has_parent_image: bool
+) -> Json:
+    """Return the OME keys of an image with these levels. A key that does not apply has the value None.
+
+    `has_parent_image` says that the image lies in the group "labels" of another image.
+    """
+    finest = metas[0]
+    version: Json = {} if kind == "zarr3" else {"version": "0.4"}  # 0.5 states it once, above all keys
+    datasets = [_dataset_entry(name, meta) for name, meta in zip(names, metas, strict=True)]
+    attributes: Json = {
+        "multiscales": [version | {"axes": _axes_entry(finest), "datasets": datasets}],
+        "image-label": None,
+        "omero": None,
     }
+    if has_parent_image:
+        attributes["image-label"] = version | {"source": {"image": "../../"}}
+    elif finest.labels and finest.dtype.kind in "iu":
+        attributes["image-label"] = version
+    if finest.channels:
+        attributes["omero"] = version | {"channels": omero_channels(finest)}
+    return attributes
 
 
-def axes_entry(meta: Meta) -> list[Json]:
-    kinds = {"t": ("time", meta.time_unit), "c": ("channel", None)}
-    described = [(axis, *kinds.get(axis, ("space", meta.unit))) for axis in meta.axes]
-    return [{"name": axis, "type": kind} | ({"unit": unit} if unit else {}) for axis, kind, unit in described]
-
-
-def dataset_entry(name: str, meta: Meta) -> Json:
-    lead = [meta.time_step if axis == "t" else 1.0 for axis in meta.axes if axis in "tc"]
-    steps = [
-        {"type": "scale", "scale": [*lead, *meta.voxel_size]},
-        {"type": "translation", "translation": [*[0.0] * len(lead), *meta.translation]},
-    ]
-    return {"path": name, "coordinateTransformations": steps}
-
-
-def displayed(meta: Meta) -> list[Json]:
-    """The channels, with the colour and window that the specification demands of each."""
-    integer = meta.dtype.kind in "iu"
-    low, high = (int(np.iinfo(meta.dtype).min), int(np.iinfo(meta.dtype).max)) if integer else (0, 1)
+def omero_channels(meta: Meta) -> list[Json]:
+    """Return the display settings of the channels, each with the colour and window that OME demands."""
+    if meta.dtype.kind in "iu":
+        low = int(np.iinfo(meta.dtype).min)
+        high = int(np.iinfo(meta.dtype).max)
+    else:
+        low, high = 0, 1
     channels = []
-    for i, channel in enumerate(meta.channels or ()):
+    for number, channel in enumerate(meta.channels or ()):
         colour = str(channel.get("color", "")).lstrip("#")
-        if len(colour) != 6 or colour.strip("0123456789abcdefABCDEF"):
-            colour = _COLOURS[i % len(_COLOURS)] if meta.n_channels > 1 else "FFFFFF"
+        if not _HEX_COLOUR.fullmatch(colour):
+            colour = _DEFAULT_COLOURS[number % len(_DEFAULT_COLOURS)] if meta.n_channels > 1 else _WHITE
+        given_window = channel.get("window") or {}
         window = {"min": low, "max": high, "start": low, "end": high}
-        window |= {key: value for key, value in (channel.get("window") or {}).items() if value is not None}
+        window |= {key: value for key, value in given_window.items() if value is not None}
         channels.append({"active": True} | channel | {"color": colour, "window": window})
     return channels
 
 
-def _is_label(group: Node) -> bool:
-    """The specification only recommends `image-label`; being listed among an image's labels is enough."""
+def _leads_inside(relative_path: str) -> bool:
+    return relative_path not in ("", ".") and ".." not in relative_path.split("/")
+
+
+def _holds_labels(group: Node) -> bool:
+    """Return whether an image has the key "image-label", or is listed among the labels of another image.
+
+    The specification only recommends the key, so being listed is enough.
+    """
     if "image-label" in group.ome:
         return True
-    folder, found, name = group.path.rpartition("/labels/")
-    listing = read_node(f"{folder}/labels", group.kind) if found else None
+    if "/labels/" not in group.path:
+        return False
+    parent_image, _, name = group.path.rpartition("/labels/")
+    listing = read_node(f"{parent_image}/labels", group.kind)
     return listing is not None and name in map(str, listing.ome.get("labels") or ())
 
 
-def _composed(steps: list[Json], group: Node) -> tuple[list[float], list[float]]:
+def _from_transformations(transformations: list[Json], axes: Any, group: Node) -> FileMetadata:
+    """Return what a level's coordinate transformations and the image's list of `axes` state."""
+    scale, translation = _compose(transformations, group)
+    units = [axis.get("unit") if isinstance(axis, dict) else None for axis in axes or ()]
+    letters = dialects.letters(axes)
+    # In N5, Java writers list x first, as the array's dimensions do, and Python writers list it last.
+    if group.kind == "n5" and letters and letters.startswith("x"):
+        return FileMetadata(letters[::-1], scale[::-1], translation[::-1], units[::-1])
+    return FileMetadata(letters, scale, translation, units or None)
+
+
+def _compose(transformations: list[Json], group: Node) -> tuple[list[float], list[float]]:
+    """Return the one scale and the one translation after it that do the same as a list of transformations."""
+    flattened = []
+    for transformation in transformations:
+        flattened += transformation.get("transformations", [transformation])  # a sequence holds others
+
     scale: Any = 1.0
-    shift: Any = 0.0
-    for step in [inner for outer in steps for inner in outer.get("transformations", [outer])]:
-        kind = step["type"]
+    translation: Any = 0.0
+    for transformation in flattened:
+        kind = transformation["type"]
         if kind == "identity":
             continue
-        if kind not in ("scale", "translation") or kind not in step:
+        if kind not in ("scale", "translation") or kind not in transformation:
             raise InputError(
-                f"{group.path} has the transformation {step}; volproc reads scales and translations "
-                "that are written out as numbers"
+                f"{group.path} has the transformation {transformation}; volproc reads scales and "
+                "translations that are written out as numbers"
             )
-        values = np.array(step[kind], float)
+        values = np.array(transformation[kind], float)
         if values.ndim != 1 or np.shape(scale) not in ((), values.shape):
-            raise ValueError(f"the {kind} {step[kind]} does not have one number for each axis")
-        ones = np.ones_like(values)
-        with np.errstate(all="ignore"):  # `interpret` refuses what is not finite
-            scale, shift = (
-                (scale * values, shift * values) if kind == "scale" else (scale * ones, shift + values)
-            )
-    return np.asarray(scale).tolist(), np.asarray(shift).tolist()
+            raise ValueError(f"the {kind} {transformation[kind]} does not have one number for each axis")
+        with np.errstate(all="ignore"):  # `interpret` will refuse a result that is not finite
+            if kind == "scale":
+                scale = scale * values
+                translation = translation * values
+            else:
+                scale = scale * np.ones_like(values)  # gives it a number for each axis
+                translation = translation + values
+    return np.asarray(scale).tolist(), np.asarray(translation).tolist()
+
+
+def _axes_entry(meta: Meta) -> list[Json]:
+    axes = []
+    for name in meta.axes:
+        if name == "t":
+            axis = {"name": name, "type": "time", "unit": meta.time_unit}
+        elif name == "c":
+            axis = {"name": name, "type": "channel", "unit": None}
+        else:
+            axis = {"name": name, "type": "space", "unit": meta.unit}
+        if not axis["unit"]:
+            del axis["unit"]
+        axes.append(axis)
+    return axes
+
+
+def _dataset_entry(name: str, meta: Meta) -> Json:
+    leading_scale = [meta.time_step if axis == "t" else 1.0 for axis in meta.axes if axis in "tc"]
+    leading_translation = [0.0] * len(leading_scale)
+    return {
+        "path": name,
+        "coordinateTransformations": [
+            {"type": "scale", "scale": [*leading_scale, *meta.voxel_size]},
+            {"type": "translation", "translation": [*leading_translation, *meta.translation]},
+        ],
+    }

@@ -1,3 +1,5 @@
+"""Outputs open as they were written, other programs read them, and writing them harms nothing."""
+
 import errno
 import resource
 import warnings
@@ -51,6 +53,7 @@ def whole(shape):
 
 
 def level_of(path, meta, block=8, **storage):
+    """Create an empty image with one level, and return the writer of that level."""
     output = ImageOutput(path, vp.Storage(**storage))
     meta = output.fit(meta, (block,) * len(meta.spatial_axes))
     output.create_level(0, meta)
@@ -59,6 +62,7 @@ def level_of(path, meta, block=8, **storage):
 
 
 def files_in(path):
+    """Return the chunks and shards below `path`."""
     return {each for each in path.rglob("*") if each.is_file() and each.name.isdecimal()}
 
 
