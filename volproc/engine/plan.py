@@ -12,6 +12,7 @@ from volproc.engine.planning.resume import Decision, Policy, decide
 from volproc.engine.workfolder import ledgers
 from volproc.graph import run_state
 from volproc.ledger import DONE
+from volproc.memory import format_bytes
 from volproc.text import aligned
 
 
@@ -157,7 +158,7 @@ def _table(stages: list[PlannedStage]) -> list[str]:
             ",".join(map(str, stage.block)) if covers_a_volume else "-",
             ",".join(map(str, stage.halo)) if any(stage.halo) else "-",
             f"{stage.overhead:.2f}x" if stage.overhead > 1 else "-",
-            f"{stage.memory / 1e6:,.0f} MB",
+            format_bytes(stage.memory),
             stage.needs,
             stage.detail,
         ]
