@@ -3,16 +3,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import settings
 
 from tests import networks, services
+from tests.properties import QUICK_PROFILE
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("VOLPROC_DB", None)
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+settings.load_profile(QUICK_PROFILE)
 
 REQUIRED_IN_CI = ("mongo", "slurm", "cellpose")
 

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import resampled
+from tests.properties import examples
 from volproc.algorithms.resampling.resampler import Resampler
 from volproc.algorithms.resampling.taps import inside_source, taps_for
 
@@ -36,7 +37,7 @@ def run(data, centres, widths, method, dtype=None, **options):
 limits = st.sampled_from([4, 40, 2**24])
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(grids(), limits, st.sampled_from([("nearest", 0), ("linear", 1)]))
 def test_interpolation_agrees_with_map_coordinates(grid, limit, kind):
     shape, centres, widths = grid
@@ -46,7 +47,7 @@ def test_interpolation_agrees_with_map_coordinates(grid, limit, kind):
     np.testing.assert_allclose(found, expected, atol=1e-9)
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(grids(), limits, st.sampled_from(["mean", "mode", "max", "min"]), st.sampled_from([0, 0.4]))
 def test_reductions_weigh_by_area_and_leave_out_nans(grid, limit, method, holes):
     shape, centres, widths = grid
@@ -56,14 +57,14 @@ def test_reductions_weigh_by_area_and_leave_out_nans(grid, limit, method, holes)
     np.testing.assert_allclose(found, resampled.by_area(data, centres, widths, method), atol=1e-9)
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(grids(), limits, st.sampled_from(["linear", "mean", "gaussian"]))
 def test_ones_stay_exactly_ones(grid, limit, method):
     shape, centres, widths = grid
     assert (run(np.ones(shape), centres, widths, method, limit=max(limit, 600))[0] == 1).all()
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(grids(), limits)
 def test_no_read_exceeds_the_limit_and_each_nan_counts_once(grid, limit):
     shape, _, widths = grid

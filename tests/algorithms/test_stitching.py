@@ -3,10 +3,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
+from tests.properties import examples
 from volproc.algorithms.stitching.blending import PlacedTile, Warp, blend_tiles
 from volproc.algorithms.stitching.confidence import STATUSES, Match
 from volproc.algorithms.stitching.correlation import correlate
@@ -16,7 +17,7 @@ from volproc.algorithms.stitching.warping import FieldSampler, displacements_at
 
 RNG = st.integers(0, 2**32).map(np.random.default_rng)
 NDIM = st.sampled_from([2, 3])
-few = settings(max_examples=20)
+few = examples(20)
 
 
 @few

@@ -2,15 +2,16 @@ import tempfile
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
 import volproc as vp
+from tests.properties import examples
 from tests.runs import IMAGE, QUIET, copy
 
 
-@settings(max_examples=12)
+@examples(12)
 @given(
     st.sampled_from(["yx", "zyx", "cyx", "tzyx", "tczyx"]),
     st.integers(4, 12),

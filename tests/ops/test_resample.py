@@ -3,11 +3,12 @@ import tempfile
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import volproc as vp
 from tests import resampled
+from tests.properties import examples
 from tests.scaled import interrupted, made, noise, ome_image, run, validate
 from volproc.algorithms.resampling.resampler import MAX_READ_VOXELS
 from volproc.graph.block import Block
@@ -39,7 +40,7 @@ def targets(draw):
 
 
 @pytest.mark.parametrize("method", ["nearest", "linear", "mean", "mode"])
-@settings(max_examples=10)
+@examples(10)
 @given(case=targets())
 @pytest.mark.slow
 def test_blocks_agree_with_the_whole_array(tmp_path_factory, method, case):

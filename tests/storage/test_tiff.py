@@ -10,10 +10,11 @@ import numpy as np
 import psutil
 import pytest
 import tifffile
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import volproc as vp
+from tests.properties import examples
 from tests.stores import noise, placement
 from volproc.storage.readers.tiff import damage
 
@@ -23,7 +24,7 @@ def path(tmp_path):
     return tmp_path / "image.tif"
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(
     shape=st.tuples(st.integers(2, 5), st.integers(5, 50), st.integers(5, 50)),
     colours=st.sampled_from([None, "contig", "separate"]),

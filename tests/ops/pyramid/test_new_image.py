@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import tensorstore as ts
 import zarr
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import volproc as vp
 from tests import resampled
+from tests.properties import examples
 from tests.scaled import interrupted, levels, made, noise, run, validate
 from volproc.storage.reader import Reader
 
@@ -34,7 +35,7 @@ def cases(draw):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@settings(max_examples=7)
+@examples(7)
 @given(cases(), st.sampled_from(["uint8", "float32"]), st.sampled_from([1, 2, 6]))
 @pytest.mark.slow
 def test_each_level_is_the_whole_level_before_it_reduced(method, case, dtype, chunks_in_block):

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from scipy import ndimage
 from skimage import feature, segmentation
 
 import volproc as vp
+from tests.properties import examples
 from tests.segmented import ball, blocky, grids, in_raster_order, known, segmented
 from volproc.algorithms.segmentation.cells import cells, render
 from volproc.algorithms.segmentation.seams import seam_score
@@ -23,7 +24,7 @@ MODELS = {
 }
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(grids())
 def test_true_labels_come_out_as_they_are(grid):
     shape, block, rng = grid
@@ -32,7 +33,7 @@ def test_true_labels_come_out_as_they_are(grid):
     np.testing.assert_array_equal(found, in_raster_order(truth))
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(grids())
 def test_threshold_gives_the_components_of_the_whole_volume(grid):
     shape, block, rng = grid
@@ -48,7 +49,7 @@ def test_threshold_gives_the_components_of_the_whole_volume(grid):
 
 
 @pytest.mark.slow
-@settings(max_examples=5)
+@examples(5)
 @given(grids())
 def test_a_mask_takes_its_voxels_from_true_labels_and_no_others(grid):
     shape, block, rng = grid

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import tifffile
-from hypothesis import given, settings
+from hypothesis import given
 from scipy import ndimage
 
 import volproc as vp
+from tests.properties import examples
 from tests.segmented import ball, blocky, grids, segmented
 from volproc.algorithms.segmentation.cells import cells, render
 from volproc.algorithms.segmentation.seams import seam_score
@@ -20,7 +21,7 @@ def f1(truth, found):
     return 2 * (2 * shared > union)[1:, 1:].sum() / (len(np.unique(truth)) - 1 + found.max())
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(grids())
 def test_blocks_equal_the_whole_volume_at_the_default_halo(grid):
     shape, block, rng = grid
@@ -37,7 +38,7 @@ def test_blocks_equal_the_whole_volume_at_the_default_halo(grid):
 
 
 @pytest.mark.slow
-@settings(max_examples=3)
+@examples(3)
 @given(grids())
 def test_a_masked_result_does_not_depend_on_the_block(grid):
     shape, block, rng = grid

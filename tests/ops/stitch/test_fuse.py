@@ -4,11 +4,12 @@ import numpy as np
 import psutil
 import pytest
 import tifffile
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
 import volproc as vp
+from tests.properties import examples
 from tests.stores import served
 from tests.tiles import as_staged, computed, cut, make_tiles, simulate, specimen
 from volproc.ops.stitch.tiles import TileReader
@@ -33,7 +34,7 @@ def constants(*values, dtype=np.uint8, **opening):
     )
 
 
-@settings(max_examples=15)
+@examples(15)
 @given(
     seed=st.integers(0, 2**32),
     axes=st.sampled_from(["yx", "zyx", "cyx", "tczyx"]),

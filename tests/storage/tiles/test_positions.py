@@ -5,10 +5,11 @@ import io
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import volproc as vp
+from tests.properties import examples
 from volproc.storage.tiles.fiji import format_fiji
 from volproc.storage.tiles.position_files import locate_tiles, parse_positions, read_positions
 from volproc.storage.tiles.positions import PIXELS
@@ -22,7 +23,7 @@ NAMES = st.lists(
 NUMBER = st.integers(-(10**8), 10**8).map(lambda n: n / 100)
 TITLES = st.sampled_from([[], ["Scan of 3 May"], ["# exported", ""], ["Slide 4", "", "Objective: 20x"]])
 NEWLINES = st.sampled_from(["\n", "\r\n", "\r"])
-few = settings(max_examples=50)
+few = examples(50)
 
 
 @st.composite

@@ -7,10 +7,11 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import volproc as vp
+from tests.properties import examples
 from tests.stores import change_json, noise, placement, write_json, write_n5, write_zarr
 
 VOXELS = noise(20, 30, 40)
@@ -246,7 +247,7 @@ def image(tmp_path_factory):
     return write_image(tmp_path_factory.mktemp("image"), multiscale(), omero=shown)
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(
     st.sampled_from([".zattrs", "0/.zarray"]),
     st.sampled_from([None, 0, -1, 1e300, 10**30, "", "x", [], [[]], {}, True]),
