@@ -1,30 +1,27 @@
-"""`vp.resample`, its operation and its stage."""
+"""`vp.resample` and its operation."""
 
 from __future__ import annotations
 
 import math
 import numbers
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from volproc import checks
-from volproc.algorithms.boxes import Box, box_of, shape_of
 from volproc.algorithms.casting import cast_exactly
-from volproc.algorithms.resampling.resampler import AVERAGING, MAX_READ_VOXELS, Resampler
+from volproc.algorithms.resampling.resampler import AVERAGING, MAX_READ_VOXELS
 from volproc.errors import InputError, VolprocError
-from volproc.graph.block import Block
 from volproc.graph.grid import Grid, default_block
-from volproc.graph.stage import BlockFunction, Stage
+from volproc.graph.stage import Stage
 from volproc.graph.volume import Volume, open
-from volproc.ledger import BlockRecord
+from volproc.ops.resample.stage import ResampleStage
 from volproc.ops.resample.target_grid import GridMapping, TargetGrid
-from volproc.ops.resampling_methods import box_reader, method_notes, refuse_averaged_labels
+from volproc.ops.resampling_methods import method_notes, refuse_averaged_labels
 from volproc.ops.volume_operation import VolumeOperation
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
@@ -180,7 +177,8 @@ class Resample(VolumeOperation):
         return [self.output.fit(meta, self.grid(mapping).block)]
 
     def stages(self) -> list[Stage]:
-        return [ResampleStage(self)]
+        mapping = self.mapping()
+        return [ResampleStage(mapping, self.volume(), self.grid(mapping), self.threshold, self.fill)]
 
     def notes(self) -> list[str]:
         notes = super().notes()
@@ -213,116 +211,10 @@ class Resample(VolumeOperation):
         source = mapping.source_level.meta
         widths = mapping.widths(source)
         preferred_chunks = None
-        if (
-            source.chunks and 1 in source.chunks
-        ):  # stored in planes, which cubic blocks would decode many times
+        # Cubic blocks would decode a source that is stored in planes many times.
+        if source.chunks and 1 in source.chunks:
             preferred_chunks = tuple(map(int, np.ceil(source.chunks / widths)))
         target = replace(mapping.target, chunks=preferred_chunks, shards=None)
         # Blocks are large, because they are not aligned with the chunks that they read.
         voxels = int(MAX_READ_VOXELS / max(math.prod(widths), 1) / target.n_channels)
         return default_block(target, step=self.output.step(target), voxels=max(voxels, _MIN_BLOCK_VOXELS))
-
-
-class ResampleStage(Stage):
-    """Computes each block of the target from the part of the source that lies under it.
-
-    If a block meets NaNs, its record counts them: "met" in the source, and "left" in the output.
-    """
-
-    reads_anywhere = True
-    reuses_arrays = False
-
-    def __init__(self, operation: Resample) -> None:
-        self.mapping = operation.mapping()
-        self.method = operation.method
-        self.threshold = operation.threshold
-        self.fill = operation.fill
-        self.centred = operation.target_grid.centred
-        super().__init__(
-            name="resample",
-            inputs=[self.mapping.source_level],
-            outputs=[operation.volume()],
-            grid=operation.grid(self.mapping),
-        )
-
-    def recipe(self) -> dict[str, Any]:
-        target = self.mapping.target
-        return {
-            "voxel_size": target.voxel_size,
-            "translation": target.translation,
-            "unit": target.unit,
-            "level": self.mapping.source_level.level,
-            "inside": [(part.start, part.stop) for part in self.mapping.inside],
-            "align": "center" if self.centred else "physical",
-            "method": self.method,
-            "threshold": self.threshold,
-            "fill": str(self.fill),
-        }
-
-    def detail(self) -> str:
-        words = ["padded or cropped" if self.centred else self.method]
-        if self.mapping.source_level.level:
-            words.append(f"from level {self.mapping.source_level.level}")
-        if self.threshold is not None:
-            words.append(f"above {self.threshold}")
-        return ", ".join(words)
-
-    def memory(self) -> int:
-        source = self.mapping.source_level.meta
-        written = math.prod(self.grid.block) * source.n_channels
-        read = min(written * math.prod(self.mapping.widths(source)), MAX_READ_VOXELS)
-        return int(3 * (read + written) * source.dtype.itemsize)
-
-    def wanted(self) -> NDArray[np.bool_] | None:
-        """Skip the blocks outside the source, unless they must be filled with something other than 0."""
-        if self.fill != 0:
-            return None
-        blocks_inside = [
-            slice(part.start // side, math.ceil(part.stop / side))
-            for part, side in zip(self.mapping.inside, self.grid.block, strict=True)
-        ]
-        wanted = np.zeros(self.grid.counts, bool)
-        wanted[(..., *blocks_inside)] = True
-        return wanted.ravel()
-
-    def setup(self) -> Iterator[BlockFunction]:
-        source = self.inputs[0]
-        meta = source.meta
-        inside = self.mapping.inside
-        taps = self.mapping.taps()  # of the voxels that are `inside`
-        # A threshold applies to the average itself, and not to the integer that it would be rounded to.
-        keep_unrounded = self.threshold is not None and self.method in AVERAGING and meta.dtype.kind != "f"
-        dtype = np.dtype(float) if keep_unrounded else meta.dtype
-
-        def resample_block(block: Block) -> BlockRecord | None:
-            box = box_of(block.write_roi)
-            shape = (meta.n_channels, *shape_of(box))
-            block_taps = [along[part] for along, part in zip(taps, _part_within(box, inside), strict=True)]
-            if any(len(along) == 0 for along in block_taps):  # the block lies outside the source
-                block.write(self.outputs[0], np.full(shape, self.fill))
-                return None
-
-            read = box_reader(block, source)
-            resampler = Resampler(read, self.method, dtype, channels=meta.n_channels, chunks=meta.chunks)
-            values = resampler(block_taps)
-            output_nans = int(np.count_nonzero(np.isnan(values))) if meta.dtype.kind == "f" else 0
-            if self.threshold is not None:
-                values = (values > self.threshold).view(np.uint8)
-            if values.shape != shape:  # the block lies partly outside the source
-                padded = np.full(shape, self.fill)
-                padded[(..., *_part_within(inside, box))] = values
-                values = padded
-            block.write(self.outputs[0], values)
-            if resampler.nans or output_nans:
-                return {"met": resampler.nans, "left": output_nans}
-            return None
-
-        yield resample_block
-
-
-def _part_within(box: Box, frame: Box) -> Box:
-    """Return the part of `box` that lies in `frame`, counted from the corner of `frame`. It may be empty."""
-    return tuple(
-        slice(max(part.start - bounds.start, 0), max(min(part.stop, bounds.stop) - bounds.start, 0))
-        for part, bounds in zip(box, frame, strict=True)
-    )

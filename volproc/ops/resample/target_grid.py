@@ -116,6 +116,10 @@ class GridMapping:
 
     Attributes
     ----------
+    target_grid : TargetGrid
+        The target as the user described it.
+    method : str
+        How the source's voxels are combined into one of the target's.
     target : Meta
         The source's channels and time points on the target grid.
     source_level : Volume
@@ -125,8 +129,8 @@ class GridMapping:
     """
 
     def __init__(self, source: Volume, grid: TargetGrid, method: str, max_level: float = math.inf) -> None:
-        self._grid = grid
-        self._method = method
+        self.target_grid = grid
+        self.method = method
         self.target = grid.meta(source.meta)
         self.source_level = self._choose_level(source, max_level)
         # The finest level says where the source ends, because the last voxels of the others overhang it.
@@ -140,7 +144,7 @@ class GridMapping:
 
     def widths(self, level: Meta) -> NDArray[np.float64]:
         """Return the size of a target voxel along each axis, in voxels of `level`."""
-        if self._grid.centred:
+        if self.target_grid.centred:
             return np.ones(len(level.voxel_size))
         return np.divide(self.target.voxel_size, level.voxel_size) * unit_ratio(self.target.unit, level.unit)
 
@@ -150,12 +154,12 @@ class GridMapping:
         centres = self._centres(level)
         widths = self.widths(level)
         return [
-            taps_for(self._method, centres[axis][self.inside[axis]], widths[axis], length)
+            taps_for(self.method, centres[axis][self.inside[axis]], widths[axis], length)
             for axis, length in enumerate(level.spatial_shape)
         ]
 
     def _choose_level(self, source: Volume, max_level: float) -> Volume:
-        if self._grid.centred:
+        if self.target_grid.centred:
             return source
         # Where the target is finer than the source, a level that has not reduced the axis is as good as any.
         widths = np.maximum(self.widths(source.meta), 1)
@@ -167,18 +171,18 @@ class GridMapping:
         return chosen
 
     def _find_inside(self, source: Meta) -> Box:
-        if self._grid.only_rescales:
+        if self.target_grid.only_rescales:
             # The centre of the last voxel may lie beyond the source, and the far edge would then be dark.
             return tuple(slice(0, length) for length in self.target.spatial_shape)
         centres = self._centres(source)
-        weighs_by_area = self._method in ("mean", "mode")
+        weighs_by_area = self.method in ("mean", "mode")
         widths = self.widths(source) if weighs_by_area else np.zeros(len(centres))
         return tuple(map(inside_source, centres, source.spatial_shape, widths))
 
     def _centres(self, level: Meta) -> list[NDArray[np.float64]]:
         """Return, for each axis, the centres of the target voxels, measured in voxels of `level`."""
         shape = self.target.spatial_shape
-        if self._grid.centred:
+        if self.target_grid.centred:
             first_centre = _centring_offset(level.spatial_shape, shape)
         else:
             translation = np.multiply(self.target.translation, unit_ratio(self.target.unit, level.unit))

@@ -18,6 +18,12 @@ from volproc.algorithms.histogram import Histogram
 from volproc.errors import InputError
 from volproc.ops.segment.merging import MergeRules
 from volproc.ops.segment.models.base import LabelFunction, Model, ModelContext, diameter_halo
+from volproc.ops.segment.models.cellpose.inference import (
+    keeps_planes_apart,
+    label_block,
+    limit_opencv_threads,
+    pick_device,
+)
 from volproc.ops.segment.models.cellpose.installed import adapter, cellpose_models, major_version
 from volproc.ops.segment.models.cellpose.options import (
     CONSTRUCTOR_OPTIONS,
@@ -108,7 +114,7 @@ class Cellpose(Model):
     def halo(self, voxel_size: tuple[float, ...]) -> tuple[int, ...]:
         if len(voxel_size) == 2:
             return diameter_halo(self._expected, voxel_size)
-        if self._keeps_planes_apart:
+        if keeps_planes_apart(self.options):
             return (1, *diameter_halo(self._expected, voxel_size[1:]))
         size_z, size_y, size_x = voxel_size
         if "anisotropy" in self.options:
@@ -133,11 +139,10 @@ class Cellpose(Model):
         constructor_options = {
             name: self.options[name] for name in CONSTRUCTOR_OPTIONS if name in self.options
         }
-        network = self.weights.load(_pick_device(self.gpu), **constructor_options)
-        _limit_opencv_threads()
-        warnings.filterwarnings(
-            "ignore", "Sparse invariant checks", module="cellpose"
-        )  # harmless, from torch
+        network = self.weights.load(pick_device(self.gpu), **constructor_options)
+        limit_opencv_threads()
+        # This warning comes from torch, and is harmless.
+        warnings.filterwarnings("ignore", "Sparse invariant checks", module="cellpose")
         options = self._eval_options(context.voxel_size)
         ranges = self.lowhigh or context.statistics.percentiles
 
@@ -146,7 +151,7 @@ class Cellpose(Model):
                 AxisSpan(part, length, self._zoom)
                 for part, length in zip(patch.crop, context.shape, strict=True)
             ]
-            return self._segment(network, self._network_input(patch, ranges), spans, options)
+            return label_block(network, self._network_input(patch, ranges), spans, options)
 
         yield label
 
@@ -177,11 +182,6 @@ class Cellpose(Model):
 
     def preflight(self) -> None:
         self.weights.fetch()
-
-    @property
-    def _keeps_planes_apart(self) -> bool:
-        """Whether each plane of a 3D volume is segmented by itself, and its objects are not stitched."""
-        return not self.options.get("do_3D", True) and not self.options.get("stitch_threshold")
 
     def _intensity_ranges(self, histograms: Sequence[Histogram]) -> Statistics:
         """Return the intensities that become 0 and 1, for each channel."""
@@ -234,70 +234,3 @@ class Cellpose(Model):
                 image[..., position] = 1 - scaled if self.invert else scaled
         # One NaN would spread through the network, and blank all that is near it.
         return np.nan_to_num(image, copy=False, posinf=0, neginf=0)
-
-    def _segment(
-        self, network: Any, image: NDArray[np.float32], spans: list[AxisSpan], options: dict[str, Any]
-    ) -> NDArray[Any]:
-        """Return the labels of one block: in 2D, plane by plane, with stitched planes, or in 3D."""
-        in_2d = options | {"do_3D": False, "stitch_threshold": 0.0}
-        if len(spans) == 2:
-            return _evaluate(network, image, spans, in_2d)
-
-        if len(image) == 1 or self._keeps_planes_apart:
-            labels = np.stack([_evaluate(network, plane, spans[1:], in_2d) for plane in image])
-            return _with_distinct_ids(labels, groups=np.arange(len(labels)))
-
-        if options.get("stitch_threshold"):
-            labels = _evaluate(network, image, spans, options | {"do_3D": False, "z_axis": 0})
-            # Cellpose's stitching can use an id again after an empty plane.
-            is_empty = ~labels.any(axis=(1, 2))
-            return _with_distinct_ids(labels, groups=np.cumsum(is_empty))
-
-        span_z = replace(spans[0], zoom=self._zoom * options["anisotropy"])
-        return _evaluate(network, image, [span_z, *spans[1:]], options | {"do_3D": True, "z_axis": 0})
-
-
-def _evaluate(
-    network: Any, image: NDArray[np.float32], spans: list[AxisSpan], options: dict[str, Any]
-) -> NDArray[Any]:
-    """Call Cellpose once on an image whose channels are last, and return its labels."""
-    shape = image.shape[:-1]
-    # Cellpose drops an axis of length 1, and fails on an axis that its resizing brings below 2.
-    min_shape = [math.ceil(2 / min(span.zoom, 1)) for span in spans]
-    missing = np.maximum(min_shape, shape) - shape
-    if missing.any():
-        image = np.pad(image, [(0, width) for width in (*missing, 0)])
-    labels = adapter().evaluate(network, image, spans, channel_axis=image.ndim - 1, **options)
-    without_padding = tuple(slice(length) for length in shape)
-    return labels.reshape(image.shape[:-1])[without_padding]
-
-
-def _with_distinct_ids(labels: NDArray[Any], groups: NDArray[Any]) -> NDArray[Any]:
-    """Return 3D labels in which planes of different groups share no id. `groups` numbers each plane."""
-    id_offsets = groups[:, None, None] * int(labels.max())
-    return np.where(labels > 0, labels + id_offsets, 0)
-
-
-def _pick_device(gpu: bool | None) -> Any:
-    """Return the torch device. Cellpose is not left to pick it, since it silently falls back to the CPU."""
-    import torch
-
-    if gpu is not False and torch.cuda.is_available():
-        return torch.device("cuda")
-    if gpu and torch.backends.mps.is_available():
-        return torch.device("mps")
-    problem = f"torch {torch.__version__} can use no GPU on {os.uname().nodename}"
-    if gpu:
-        raise InputError(f"gpu=True, but {problem}: install a build of torch for your GPU, or use gpu=False")
-    was_given_a_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1")
-    if gpu is None and was_given_a_gpu:
-        log.warning("Cellpose runs on the CPU: %s. With gpu=True this is an error", problem)
-    return torch.device("cpu")
-
-
-def _limit_opencv_threads() -> None:
-    """Give OpenCV, which resizes for Cellpose, as many threads as torch. It ignores a worker's limit."""
-    import cv2
-    import torch
-
-    cv2.setNumThreads(torch.get_num_threads())
