@@ -10,7 +10,7 @@ from skimage.measure import regionprops
 import volproc as vp
 from tests.scaled import interrupted, made, noise, ome_image, run
 from volproc.algorithms.segmentation.cells import cells
-from volproc.ops.measure.table import TableOperation
+from volproc.ops.measure.table import write_table
 
 LABELS = cells((20, 37, 30), diameter=9, keep=0.7)
 
@@ -145,27 +145,27 @@ def test_a_file_of_the_user_at_the_path_of_an_unfinished_table_is_kept(tmp_path)
 
 
 def test_a_file_that_the_user_saves_during_the_run_is_kept(tmp_path, monkeypatch):
-    path, write = tmp_path / "cells.csv", TableOperation.write
+    path = tmp_path / "cells.csv"
 
     def save_then_write(*arguments):
         path.write_text("mine")
-        write(*arguments)
+        write_table(*arguments)
 
-    monkeypatch.setattr(TableOperation, "write", save_then_write)
+    monkeypatch.setattr("volproc.ops.measure.operation.write_table", save_then_write)
     with pytest.raises(vp.VolprocError, match="move it away"):
         run(vp.measure(LABELS, path))
     assert path.read_text() == "mine"
 
 
 def test_a_run_that_stops_just_after_writing_the_table_knows_it_as_its_own(tmp_path, monkeypatch):
-    table, write = vp.measure(LABELS, tmp_path / "cells.csv"), TableOperation.write
+    table = vp.measure(LABELS, tmp_path / "cells.csv")
 
     def stopping(*arguments):
-        write(*arguments)
+        write_table(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(TableOperation, "write", stopping)
+        patch.setattr("volproc.ops.measure.operation.write_table", stopping)
         run(table)
     assert run(table).computed == 0 and len(table.read())
 

@@ -125,7 +125,8 @@ def test_what_cannot_be_audited_is_refused(tmp_path):
 @given(st.integers(0, 10**6))
 def test_verdicts_count_what_the_seam_score_counts(seed):
     fresh, stored = np.random.default_rng(seed).integers(0, 6, (2, 5, 4))
-    score, kinds = seam_score(fresh, stored, (5, 4)), verdicts(fresh, stored).kinds
+    score = seam_score(fresh, stored, (5, 4))
+    kinds, _, _ = verdicts(fresh, stored)
     assert (np.sum(kinds == 0), np.sum(kinds == 3)) == (score.split, score.invented)
     assert (kinds >= 0).any() == (score.wrong > 0)
 

@@ -7,7 +7,6 @@ serve as the reference. `Zones` says where the windows are, and `verdicts` compa
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,8 @@ from volproc.algorithms.labels import bounding_boxes, renumber
 Boxes = NDArray[np.int64]  # (n, 2, ndim): the begin and end of n bounding boxes
 
 KINDS = ("split", "merged", "lost", "invented")  # the ways in which a stored object can be wrong
-_SPLIT, _MERGED, _LOST, _INVENTED = range(len(KINDS))
-_CORRECT = -1
+SPLIT, MERGED, LOST, INVENTED = range(len(KINDS))
+CORRECT = -1
 
 _OBJECTS_PER_ZONE = 3  # along each axis, at most
 _CHANCE_OF_FACE = 0.7  # that a random zone is put on a face, for each axis
@@ -35,11 +34,12 @@ class Zones:
     """
 
     def __init__(self, shape: Sequence[int], block: Sequence[int], size: Sequence[int]) -> None:
-        self._shape = np.array(shape)
+        self.shape = np.array(shape)
+        self.block = np.array(block)
         self._object_size = np.array(size)
-        self._block_counts = np.ceil(self._shape / block).astype(np.int64)
+        self._block_counts = np.ceil(self.shape / block).astype(np.int64)
         self._zones_per_block = np.ceil(block / (_OBJECTS_PER_ZONE * self._object_size)).astype(np.int64)
-        self._zone_size = np.array(block) / self._zones_per_block
+        self._zone_size = self.block / self._zones_per_block
 
     def of(self, boxes: Boxes) -> NDArray[np.int64]:
         """Return the zone of each object, given the objects' bounding boxes."""
@@ -54,8 +54,8 @@ class Zones:
 
     def random(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
         """Return `count` random zones, most of them on corners, edges and faces. Some may be the same."""
-        size = (count, len(self._shape))
-        anywhere = self._zone_at(rng.integers(self._shape, size=size))
+        size = (count, len(self.shape))
+        anywhere = self._zone_at(rng.integers(self.shape, size=size))
         on_a_face = rng.integers(1, np.maximum(self._block_counts, 2), size) * self._zones_per_block
         use_face = (self._block_counts > 1) & (rng.random(size) < _CHANCE_OF_FACE)
         return np.where(use_face, on_a_face, anywhere)
@@ -66,23 +66,13 @@ class Zones:
         radius = (self._zone_size + self._object_size) / 2 + margin
         begin = np.floor(centre - radius)
         end = np.ceil(centre + radius)
-        return np.clip([begin, end], 0, self._shape).astype(np.int64)
+        return np.clip([begin, end], 0, self.shape).astype(np.int64)
 
     def _zone_at(self, points: NDArray[Any]) -> NDArray[np.int64]:
         return np.floor(points / self._zone_size + 0.5).astype(np.int64)
 
 
-@dataclass(frozen=True)
-class Verdicts:
-    """The outcome of a comparison: a row for each fresh object, then a row for each invented object."""
-
-    boxes: Boxes
-    kinds: NDArray[np.int64]  # an index into KINDS, or -1 if the stored labels are right
-    voxels: NDArray[np.int64]  # (n, ndim): one voxel of each object
-    fresh: NDArray[np.bool_]  # whether the row is for a fresh object
-
-
-def verdicts(fresh: NDArray[Any], stored: NDArray[Any]) -> Verdicts:
+def verdicts(fresh: NDArray[Any], stored: NDArray[Any]) -> tuple[NDArray[np.int64], Boxes, NDArray[np.int64]]:
     """Compare stored labels with fresh labels of the same voxels.
 
     The partner of an object is whatever it overlaps most in the other labels, which may be the background.
@@ -90,6 +80,17 @@ def verdicts(fresh: NDArray[Any], stored: NDArray[Any]) -> Verdicts:
     - A fresh object is split if it is the partner of several stored objects.
     - Otherwise it is merged if its partner has another partner, and lost if its partner is the background.
     - A stored object is invented if its partner is the background.
+
+    The three results have a row for each fresh object, and then a row for each invented object.
+
+    Returns
+    -------
+    kinds
+        What is wrong with the object, as an index into `KINDS`, or else `CORRECT`.
+    boxes
+        The object's bounding box.
+    voxels
+        The coordinates of one of the object's voxels.
     """
     fresh, fresh_count = renumber(fresh)
     stored, stored_count = renumber(stored)
@@ -108,20 +109,18 @@ def verdicts(fresh: NDArray[Any], stored: NDArray[Any]) -> Verdicts:
     is_lost = partner_of_fresh == 0
     is_mutual = partner_of_stored[partner_of_fresh] == np.arange(fresh_count + 1)
     is_merged = ~is_lost & ~is_mutual
-    fresh_kinds = np.select([is_split, is_merged, is_lost], [_SPLIT, _MERGED, _LOST], _CORRECT)[1:]
+    fresh_kinds = np.select([is_split, is_merged, is_lost], [SPLIT, MERGED, LOST], CORRECT)[1:]
     invented = np.flatnonzero(partner_of_stored[1:] == 0) + 1
 
     fresh_boxes = bounding_boxes(fresh, fresh_count)[1:]
     invented_boxes = bounding_boxes(stored, stored_count)[invented]
     fresh_voxels = _last_value_by_id(fresh_ids, first_voxels, fresh_count)[1:]
     invented_voxels = _last_value_by_id(stored_ids, first_voxels, stored_count)[invented]
-    voxels = np.append(fresh_voxels, invented_voxels)
-    return Verdicts(
-        boxes=np.concatenate([fresh_boxes, invented_boxes]),
-        kinds=np.append(fresh_kinds, np.full(len(invented), _INVENTED)),
-        voxels=np.transpose(np.unravel_index(voxels, fresh.shape)),
-        fresh=np.arange(len(voxels)) < fresh_count,
-    )
+
+    kinds = np.append(fresh_kinds, np.full(len(invented), INVENTED))
+    boxes = np.concatenate([fresh_boxes, invented_boxes])
+    voxels = np.transpose(np.unravel_index(np.append(fresh_voxels, invented_voxels), fresh.shape))
+    return kinds, boxes, voxels
 
 
 def _last_value_by_id(ids: NDArray[Any], values: NDArray[Any], count: int) -> NDArray[np.int64]:

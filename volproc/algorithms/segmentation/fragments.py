@@ -7,7 +7,6 @@ corner of the block.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,32 +19,9 @@ from volproc.algorithms.segmentation.agglomeration import best_rows
 Table = dict[str, NDArray[Any]]  # named columns of equal length
 
 
-@dataclass(frozen=True)
-class Fragments:
-    """The fragments of one block.
-
-    Attributes
-    ----------
-    core
-        The fragments within the block's core.
-    labels
-        The fragments in core and halo, before any mask. Neighbouring blocks are compared on these.
-    table
-        One row for each fragment. "size", "box" and "first" (the raveled index of its first voxel) describe
-        its part in the core. "seen" is its number of voxels in core and halo.
-    extents
-        The bounding box of each fragment in core and halo, as (n, 2, ndim).
-    """
-
-    core: Runs
-    labels: NDArray[np.uint32]
-    table: Table
-    extents: NDArray[np.int64]
-
-
 def fragments(
     labels: NDArray[Any], core: Box, compared: Box, inside: NDArray[np.bool_] | None = None
-) -> Fragments | None:
+) -> tuple[NDArray[np.uint32], Runs, int] | None:
     """Return the fragments of a block, or None if it has none.
 
     Parameters
@@ -58,26 +34,26 @@ def fragments(
         The core, grown by the overlap width within which neighbouring blocks are compared. Objects that
         do not reach into this box are left out.
     inside
-        The mask, if there is one. Voxels outside it belong to no object. They do stay in
-        `Fragments.labels`, so that an object which the mask divides along a face remains one object.
-    """
-    unmasked = Runs.of(labels)
-    ids = np.unique(unmasked.cropped(compared).labels)
-    count = len(ids)
-    if count == 0:
-        return None
-    unmasked = unmasked.renumbered(ids)
-    renumbered = unmasked.to_array()
+        The mask, if there is one. Voxels outside it belong to no object.
 
-    seen = unmasked if inside is None else Runs.of(_connected_to_core(renumbered * inside, core))
-    in_core = seen.cropped(core)
-    table = {
-        "size": compact(in_core.sizes(count)[1:]),
-        "seen": compact(seen.sizes(count)[1:]),
-        "first": compact(in_core.first_voxels(count)[1:]),
-        "box": compact(in_core.boxes(count)[1:]),
-    }
-    return Fragments(in_core, renumbered, table, extents=seen.boxes(count)[1:])
+    Returns
+    -------
+    unmasked
+        The fragment ids in core and halo, before the mask is applied. Neighbouring blocks are compared on
+        these, so that an object which the mask divides along a face remains one object.
+    seen
+        The fragment ids in core and halo, after the mask is applied.
+    count
+        The number of fragments.
+    """
+    runs = Runs.of(labels)
+    ids = np.unique(runs.cropped(compared).labels)
+    if len(ids) == 0:
+        return None
+    runs = runs.renumbered(ids)
+    unmasked = runs.to_array()
+    seen = runs if inside is None else Runs.of(_connected_to_core(unmasked * inside, core))
+    return unmasked, seen, len(ids)
 
 
 def adjacencies(slab_a: NDArray[Any], slab_b: NDArray[Any], face: Box | None) -> Table:

@@ -18,7 +18,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,7 @@ from volproc.algorithms.labels import components
 from volproc.algorithms.segmentation.agglomeration import connected_groups
 
 Field = NDArray[np.float32]  # one number for each voxel
+Diameters = tuple[float, ...]  # the diameter of a typical object, in voxels along each axis
 
 # Radii, in object diameters. The first three use up part of the halo. The rest of the halo lets a block
 # follow slopes to their peaks.
@@ -41,32 +41,8 @@ _SIGMA_PER_RADIUS = 0.55  # of both blurs
 _CREST_HEIGHT = 0.96  # a saddle with this share of the height of the highest point nearby divides no objects
 
 
-@dataclass(frozen=True)
-class Scale:
-    """The diameter of a typical object, in voxels along each axis, and the distances that follow from it."""
-
-    diameters: tuple[float, ...]
-
-    def voxels(self, radius: float) -> NDArray[np.int64]:
-        """Convert a radius in diameters to the nearest whole number of voxels along each axis."""
-        return np.floor(np.multiply(self.diameters, radius) + 0.5).astype(np.int64)
-
-    def max_depth(self) -> NDArray[np.int64]:
-        """Return how many voxels away the background is looked for."""
-        return np.floor(np.multiply(self.diameters, _MAX_DEPTH)).astype(np.int64)
-
-    def valid_margin(self) -> NDArray[np.int64]:
-        """Return how far beyond a block's core the heights are right, given a halo of one diameter.
-
-        The margin is at least one voxel.
-        """
-        halo = np.ceil(np.subtract(self.diameters, 1e-6)).astype(np.int64)  # 1e-6 absorbs rounding errors
-        needed_for_a_height = self.voxels(_DENOISE_RADIUS) + self.max_depth() + self.voxels(_SMOOTHING_RADIUS)
-        return np.maximum(halo - needed_for_a_height, 1)
-
-
 def watershed(
-    excess: Field, scale: Scale, core: Box, inside: NDArray[np.bool_] | None = None
+    excess: Field, diameters: Diameters, core: Box, inside: NDArray[np.bool_] | None = None
 ) -> NDArray[Any]:
     """Label the objects of a block.
 
@@ -74,8 +50,8 @@ def watershed(
     ----------
     excess
         How far each voxel is above the threshold, or 0 if it is not.
-    scale
-        The size of a typical object.
+    diameters
+        The diameter of a typical object, in voxels along each axis.
     core
         Where the block's core lies in `excess`.
     inside
@@ -91,51 +67,76 @@ def watershed(
         neighbouring blocks overlap wherever they belong together.
     """
     labels = np.zeros(excess.shape, np.min_scalar_type(excess.size))
-    margin = scale.valid_margin()
+    margin = _valid_margin(diameters)
     valid = _grown(core, margin, excess.shape)
-    height = np.ascontiguousarray(heights(excess, scale, inside)[valid])
+    height = np.ascontiguousarray(heights(excess, diameters, inside)[valid])
     if not height.any():
         return labels
 
     # From here on, boxes are relative to the region with valid heights.
     core = _relative_to(core, valid)
-    crest_radius = np.minimum(scale.voxels(_CREST_RADIUS), margin - 1)
+    crest_radius = np.minimum(_radius_in_voxels(diameters, _CREST_RADIUS), margin - 1)
     crests = _crests(height, crest_radius, _grown(core, margin - crest_radius, height.shape))
-    peaks = _climb(height, scale, _grown(core, margin - 1, height.shape))
+    peaks = _climb(height, diameters, _grown(core, margin - 1, height.shape))
     labels[valid] = _join_peaks(peaks, crests) * (height > 0)
     return labels
 
 
-def heights(excess: Field, scale: Scale, inside: NDArray[np.bool_] | None = None) -> Field:
+def heights(excess: Field, diameters: Diameters, inside: NDArray[np.bool_] | None = None) -> Field:
     """Return a landscape that is 0 in the background, and highest where objects are both thick and bright."""
     if inside is not None:
         excess = excess * inside
     # The voxels nearby vote on what is foreground. Blurring the image instead would spread the objects, if
     # the threshold lies close to the background.
-    foreground = _blurred((excess > 0).astype(np.float32), scale, _DENOISE_RADIUS) > 0.5
+    foreground = _blurred((excess > 0).astype(np.float32), diameters, _DENOISE_RADIUS) > 0.5
     if inside is not None:
         foreground &= inside
     if not foreground.any():
         return np.zeros_like(excess)
-    height = _squared_depth(foreground, scale)
-    height *= _blurred(excess, scale, _DENOISE_RADIUS)
+    height = _squared_depth(foreground, diameters)
+    height *= _blurred(excess, diameters, _DENOISE_RADIUS)
     np.sqrt(height, out=height)
-    return _blurred(height, scale, _SMOOTHING_RADIUS) * foreground
+    return _blurred(height, diameters, _SMOOTHING_RADIUS) * foreground
 
 
-def _blurred(field: Field, scale: Scale, radius: float) -> Field:
+def _radius_in_voxels(diameters: Diameters, radius: float) -> NDArray[np.int64]:
+    """Convert a radius in diameters to the nearest whole number of voxels along each axis."""
+    return np.floor(np.multiply(diameters, radius) + 0.5).astype(np.int64)
+
+
+def _max_depth_in_voxels(diameters: Diameters) -> NDArray[np.int64]:
+    """Return how many voxels away the background is looked for, along each axis."""
+    return np.floor(np.multiply(diameters, _MAX_DEPTH)).astype(np.int64)
+
+
+def _valid_margin(diameters: Diameters) -> NDArray[np.int64]:
+    """Return how far beyond a block's core the heights are right, given a halo of one diameter.
+
+    The margin is at least one voxel.
+    """
+    halo = np.ceil(np.subtract(diameters, 1e-6)).astype(np.int64)  # 1e-6 absorbs rounding errors
+    needed_for_a_height = (
+        _radius_in_voxels(diameters, _DENOISE_RADIUS)
+        + _max_depth_in_voxels(diameters)
+        + _radius_in_voxels(diameters, _SMOOTHING_RADIUS)
+    )
+    return np.maximum(halo - needed_for_a_height, 1)
+
+
+def _blurred(field: Field, diameters: Diameters, radius: float) -> Field:
     """Apply a Gaussian filter that is cut off at `radius` diameters."""
     from scipy import ndimage
 
-    sigmas = np.multiply(scale.diameters, radius * _SIGMA_PER_RADIUS)
-    return ndimage.gaussian_filter(field, sigmas, mode="nearest", radius=scale.voxels(radius).tolist())
+    sigmas = np.multiply(diameters, radius * _SIGMA_PER_RADIUS)
+    cutoff = _radius_in_voxels(diameters, radius)
+    return ndimage.gaussian_filter(field, sigmas, mode="nearest", radius=cutoff.tolist())
 
 
-def _squared_depth(foreground: NDArray[np.bool_], scale: Scale) -> Field:
+def _squared_depth(foreground: NDArray[np.bool_], diameters: Diameters) -> Field:
     """Return the square of each voxel's distance to the background, in diameters and up to `_MAX_DEPTH`."""
     depth = foreground * np.float32(_MAX_DEPTH**2)
-    max_depth = scale.max_depth()
-    for axis, diameter in enumerate(scale.diameters):
+    max_depth = _max_depth_in_voxels(diameters)
+    for axis, diameter in enumerate(diameters):
         before = np.moveaxis(depth.copy(), axis, 0)
         after = np.moveaxis(depth, axis, 0)  # a view, so writing to it updates `depth`
         for shift in range(1, max_depth[axis] + 1):
@@ -145,7 +146,7 @@ def _squared_depth(foreground: NDArray[np.bool_], scale: Scale) -> Field:
     return depth
 
 
-def _climb(height: Field, scale: Scale, region: Box) -> NDArray[Any]:
+def _climb(height: Field, diameters: Diameters, region: Box) -> NDArray[Any]:
     """Return, for each voxel, the raveled index at which its steepest ascent ends or leaves `region`."""
     # The move that stays in place is number 0. Among equally steep moves, the straightest wins.
     moves = sorted(itertools.product((-1, 0, 1), repeat=height.ndim), key=np.count_nonzero)
@@ -155,7 +156,7 @@ def _climb(height: Field, scale: Scale, region: Box) -> NDArray[Any]:
     best_move = np.zeros(here.shape, np.uint8)
     for number, move in enumerate(moves[1:], start=1):
         neighbours = _shifted(region, [offset + 1 for offset in move])  # the 1 is for the padding
-        length = math.hypot(*np.divide(move, scale.diameters))
+        length = math.hypot(*np.divide(move, diameters))
         slope = padded[neighbours] - here
         slope *= np.float32(1 / length)
         # The numbers only rise, so this maximum replaces the best move wherever the new one is steeper.

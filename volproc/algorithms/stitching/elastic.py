@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
@@ -35,15 +34,6 @@ _MAX_ERROR_LEFT = 0.85
 _MIN_GAIN = 0.05
 
 
-@dataclass(frozen=True)
-class MeshFit:
-    """The meshes, and how much they help. An error is None if it was not measured."""
-
-    meshes: dict[int, Array]  # by tile; empty if the meshes are not kept
-    rigid_error: float | None  # the median gap of the held-out patches without meshes, in voxels
-    elastic_error: float | None  # the same with meshes
-
-
 def fit_meshes(
     shapes: Array,
     positions: Array,
@@ -51,14 +41,21 @@ def fit_meshes(
     spacing: Array,
     *,
     always_keep: bool,
-) -> MeshFit:
+) -> tuple[dict[int, Array], float | None, float | None]:
     """Fit a mesh to each tile, with nodes at most `spacing` apart.
 
     Each of `matches` is a pair of tiles, and patches that lead from points of the first to the second.
     Unless `always_keep`, the meshes are kept only if they clearly help patches that the fit has not seen.
+
+    Returns
+    -------
+    meshes
+        The mesh of each warped tile, by the tile's index. It is empty if the meshes are not kept.
+    rigid_error, elastic_error
+        The median gap of the held-out patches without and with meshes, in voxels, or None if not measured.
     """
     if not any(len(patches.points) for _, patches in matches):
-        return MeshFit({}, None, None)
+        return {}, None, None
     problem = _MeshProblem(shapes, positions, matches, spacing)
     n_patches = len(problem.gaps)
     held_out = np.random.default_rng(0).random(n_patches) < _HELD_OUT_FRACTION
@@ -72,11 +69,11 @@ def fit_meshes(
             nodes, elastic_error = _cross_validate(problem, nodes, held_out, rigid_error)
             helps = elastic_error < min(_MAX_ERROR_LEFT * rigid_error, rigid_error - _MIN_GAIN)
     if not (always_keep or helps):
-        return MeshFit({}, rigid_error, elastic_error)
+        return {}, rigid_error, elastic_error
 
     for iterations in (40, 120):  # the patches are weighted anew between the two
         nodes = problem.fit(nodes, np.ones(n_patches, bool), iterations)
-    return MeshFit(problem.meshes(nodes), rigid_error, elastic_error)
+    return problem.meshes(nodes), rigid_error, elastic_error
 
 
 def _cross_validate(

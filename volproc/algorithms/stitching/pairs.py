@@ -74,13 +74,15 @@ def search_shift(a: LazyTile, b: LazyTile, low: Array, high: Array) -> Match | N
 
 def refine_match(a: LazyTile, b: LazyTile, match: Match) -> Match:
     """Return `match` with its shift refined to a small fraction of a voxel."""
-    overlap = _BinnedOverlap(a, b, match.shift)
-    displacement, information = refine_displacement(overlap.in_a, overlap.in_b, overlap.displacement)
+    whole_shift = _nearest_whole_shift(a, b, match.shift)
+    in_a, in_b, bins = _read_overlap(a, b, whole_shift)
+    rounding_error = (whole_shift - match.shift) / bins
+    displacement, information = refine_displacement(in_a, in_b, rounding_error)
     variance = np.linalg.inv(information + np.eye(len(a.shape))).diagonal()  # in bins
     return replace(
         match,
-        shift=overlap.whole_shift - displacement * overlap.bins,
-        precision=match.precision + 1 / variance / overlap.bins**2,
+        shift=whole_shift - displacement * bins,
+        precision=match.precision + 1 / variance / bins**2,
     )
 
 
@@ -130,25 +132,29 @@ def _read_bins(tile: LazyTile, origin: Array, bins: Array, begin: Array, end: Ar
 
 def _match_from(a: LazyTile, b: LazyTile, shift: Array, stride: Array) -> Patches:
     """Return the patches that match near one `shift`, in voxels of the tiles."""
-    overlap = _BinnedOverlap(a, b, shift)
-    bins = overlap.bins
+    whole_shift = _nearest_whole_shift(a, b, shift)
+    in_a, in_b, bins = _read_overlap(a, b, whole_shift)
+    rounding_error = (whole_shift - shift) / bins
     binned_stride = np.maximum(stride / bins, _MIN_STRIDE)
-    patches = match_patches(overlap.in_a, overlap.in_b, overlap.displacement, binned_stride)
+    patches = match_patches(in_a, in_b, rounding_error, binned_stride)
+    begin_in_a = whole_shift.clip(0)
     return Patches(
-        points=overlap.begin + (patches.points + 0.5) * bins - 0.5,
-        displacements=patches.displacements * bins - overlap.whole_shift,
+        points=begin_in_a + (patches.points + 0.5) * bins - 0.5,
+        displacements=patches.displacements * bins - whole_shift,
         information=patches.information / np.outer(bins, bins),
     )
 
 
-class _BinnedOverlap:
-    """The voxels that two tiles share at the whole-voxel shift nearest to `shift`, binned if need be."""
+def _nearest_whole_shift(a: LazyTile, b: LazyTile, shift: Array) -> Array:
+    """Round `shift` to whole voxels, such that the tiles still share at least one voxel."""
+    return np.round(shift).astype(int).clip(1 - b.shape, a.shape - 1)
 
-    def __init__(self, a: LazyTile, b: LazyTile, shift: Array) -> None:
-        self.whole_shift = np.round(shift).astype(int).clip(1 - b.shape, a.shape - 1)
-        self.begin = self.whole_shift.clip(0)  # in `a`
-        end = np.minimum(self.whole_shift + b.shape, a.shape)
-        self.bins = choose_bins(end - self.begin, a.voxel_size)
-        self.in_a = a.read(self.begin, end, self.bins)
-        self.in_b = b.read(self.begin - self.whole_shift, end - self.whole_shift, self.bins)
-        self.displacement = (self.whole_shift - shift) / self.bins  # what rounding left between the two
+
+def _read_overlap(a: LazyTile, b: LazyTile, whole_shift: Array) -> tuple[Array, Array, Array]:
+    """Return the overlap as `a` shows it and as `b` shows it, binned if it is large, and the bins' shape."""
+    begin = whole_shift.clip(0)
+    end = np.minimum(whole_shift + b.shape, a.shape)
+    bins = choose_bins(end - begin, a.voxel_size)
+    in_a = a.read(begin, end, bins)
+    in_b = b.read(begin - whole_shift, end - whole_shift, bins)
+    return in_a, in_b, bins

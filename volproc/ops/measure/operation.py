@@ -14,11 +14,12 @@ from volproc.algorithms.measuring import as_ids, merge_tallies, tally_block
 from volproc.errors import InputError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid, default_block
+from volproc.graph.operation import Operation
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, open
 from volproc.ledger import BlockRecord
 from volproc.ops.measure.columns import channel_suffixes, empty_tally, table_columns
-from volproc.ops.measure.table import Table, TableOperation
+from volproc.ops.measure.table import Table, table_output, write_table
 from volproc.storage.meta import Meta
 from volproc.storage.units import unit_ratio
 from volproc.text import counted
@@ -71,10 +72,10 @@ def measure(
         block = checks.per_axis("block", block, labels.meta.spatial_axes, labels, minimum=1)
     operation = Measure(labels, intensity, out, block)
     operation.stages()  # raises now, and not in the run, if the inputs do not fit each other
-    return Table(operation)
+    return Table(operation, operation.column_types)
 
 
-class Measure(TableOperation):
+class Measure(Operation):
     """The operation behind `vp.measure`. Its stage writes no voxels; `finish` writes the whole table."""
 
     name = "measure"
@@ -86,7 +87,8 @@ class Measure(TableOperation):
         out: str | os.PathLike[str],
         block: tuple[int, ...] | None,
     ) -> None:
-        super().__init__(out, {"labels": labels, "intensity": intensity})
+        self.output = table_output(out)
+        super().__init__([self.output], {"labels": labels, "intensity": intensity})
         if labels.meta.n_channels > 1:
             raise InputError(f"{labels} has {labels.meta.n_channels} channels; pick the labels with channel=")
         self.labels = labels
@@ -98,6 +100,7 @@ class Measure(TableOperation):
         return None if self.intensity is None else self.intensity.meta
 
     def column_types(self) -> dict[str, np.dtype[Any]]:
+        """Return the type of each column of the table, by its name."""
         tally = empty_tally(self.labels.meta, self.intensity_meta)
         columns = table_columns(tally, self.labels.meta, self.intensity_meta)
         return {name: column.dtype for name, column in columns.items()}
@@ -126,7 +129,8 @@ class Measure(TableOperation):
         block_tallies = (record for _, record in stages[0].records())
         # The empty tally gives the table its columns even if no block holds an object.
         tally = merge_tallies(itertools.chain([empty_tally(labels, self.intensity_meta)], block_tallies))
-        self.write(table_columns(tally, labels, self.intensity_meta), labels.unit)
+        columns = table_columns(tally, labels, self.intensity_meta)
+        write_table(self.output, self.workdir, columns, labels.unit)
 
         findings = [counted(len(tally["label"]), "object")]
         with_nan = 0 if self.intensity is None else np.isnan(tally["max"]).any(axis=1).sum()

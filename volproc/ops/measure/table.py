@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,37 +22,32 @@ FORMAT = 1  # the version of the columns, which a Parquet file states in its met
 _SUFFIXES = (".parquet", ".pq", ".csv")
 
 
-class TableOperation(Operation):
-    """An operation whose output is a table: Parquet or CSV, by the suffix of `out`.
+def table_output(out: str | os.PathLike[str]) -> FileOutput:
+    """Return the output for a table. Raise unless the suffix of `out` is that of Parquet or CSV."""
+    output = FileOutput(out)
+    if Path(output.path).suffix.lower() not in _SUFFIXES:
+        raise InputError(f"a table is a .parquet or a .csv file, but the output is {output.path}")
+    return output
 
-    A subclass writes `stages` and `column_types`, and calls `write` in its `finish`.
-    """
 
-    def __init__(self, out: str | os.PathLike[str], inputs: Mapping[str, Result | None]) -> None:
-        self.output = FileOutput(out)
-        suffix = Path(self.output.path).suffix.lower()
-        if suffix not in _SUFFIXES:
-            raise InputError(f"a table is a .parquet or a .csv file, but the output is {self.output.path}")
-        self.is_csv = suffix == ".csv"
-        super().__init__([self.output], inputs)
+def write_table(
+    output: FileOutput, workdir: str | None, columns: Mapping[str, NDArray[Any]], unit: str | None
+) -> None:
+    """Write the whole table. Only a Parquet file keeps the `unit` of length."""
+    import pyarrow as pa
+    from pyarrow import csv, parquet
 
-    @abstractmethod
-    def column_types(self) -> dict[str, np.dtype[Any]]:
-        """Return the type of each column by its name. Reading needs them, since a CSV file keeps none."""
+    table = pa.table(dict(columns), metadata={"volproc_format": str(FORMAT), "unit": unit or ""})
+    with output.writing(workdir) as file:
+        if _is_csv(output.path):
+            # This writes integers digit for digit, and quotes each column name.
+            csv.write_csv(table, file)
+        else:
+            parquet.write_table(table, file)
 
-    def write(self, columns: Mapping[str, NDArray[Any]], unit: str | None) -> None:
-        """Write the whole table. Only a Parquet file keeps the `unit` of length."""
-        import pyarrow as pa
-        from pyarrow import csv, parquet
 
-        table = pa.table(dict(columns), metadata={"volproc_format": str(FORMAT), "unit": unit or ""})
-        with self.output.writing(self.workdir) as file:
-            if self.is_csv:
-                csv.write_csv(
-                    table, file
-                )  # this writes integers digit for digit, and quotes each column name
-            else:
-                parquet.write_table(table, file)
+def _is_csv(path: str) -> bool:
+    return Path(path).suffix.lower() == ".csv"
 
 
 class Table(Result):
@@ -73,8 +67,9 @@ class Table(Result):
     1      9       1
     """
 
-    def __init__(self, operation: TableOperation) -> None:
+    def __init__(self, operation: Operation, column_types: Callable[[], dict[str, np.dtype[Any]]]) -> None:
         self._operation = operation
+        self._column_types = column_types  # a CSV file does not keep them
 
     @property
     def path(self) -> str:
@@ -93,9 +88,9 @@ class Table(Result):
         from pyarrow import csv, parquet
 
         self.require_finished()
-        if not self._operation.is_csv:
+        if not _is_csv(self.path):
             return parquet.read_table(self.path).to_pandas()
-        types = {name: pa.from_numpy_dtype(dtype) for name, dtype in self._operation.column_types().items()}
+        types = {name: pa.from_numpy_dtype(dtype) for name, dtype in self._column_types().items()}
         return csv.read_csv(self.path, convert_options=csv.ConvertOptions(column_types=types)).to_pandas()
 
     def __repr__(self) -> str:

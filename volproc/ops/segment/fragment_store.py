@@ -40,11 +40,11 @@ class FragmentStore:
     """The fragments that a stage found, kept in that stage's folder and block records.
 
     Any stage that labels blocks with a halo can fill a store. Its block function calls `write`, and returns
-    the result. A block without fragments stores nothing. Any other numbers its fragments from 1, and stores:
+    the result. A block numbers its fragments from 1. If it has any, it stores:
 
-    - In its record, a table with a row for each fragment: the `size`, `box` and `first` voxel of its part in
-      the core, the number of voxels `seen` of it in core and halo, and whether the halo's end `cut` it off.
-      `sides` names the block's slabs.
+    - In its record, a table with a row for each fragment: the `size`, `box` and `first` voxel (as a raveled
+      index) of its part in the core, the number of voxels `seen` of it in core and halo, and whether the
+      halo's end `cut` it off. `sides` names the block's slabs.
     - In the folder "fragments", the labels of its core, run-length encoded.
     - In the folder "slabs", its labels on each slab on which it saw a fragment.
 
@@ -54,9 +54,7 @@ class FragmentStore:
 
     stage: Stage
     overlap_width: tuple[int, ...]
-    diagonal_width: tuple[
-        int, ...
-    ]  # how far the slab of diagonal neighbours reaches from their edge or corner
+    diagonal_width: tuple[int, ...]  # how far a diagonal slab reaches from the shared edge or corner
 
     @property
     def grid(self) -> Grid:
@@ -77,12 +75,22 @@ class FragmentStore:
         found = fragments(labels, block.core, compared, inside)
         if found is None:
             return None
-        if found.table["size"].any():
-            block.defer(partial(self.write_core, block.index, *found.core.stretches()))
-        slabs = self._cut_slabs(block.index, crop, found.labels, inside if diagonals else None)
+        unmasked, seen, count = found
+        in_core = seen.cropped(block.core)
+        sizes = in_core.sizes(count)[1:]
+        if sizes.any():
+            block.defer(partial(self.write_core, block.index, *in_core.stretches()))
+        slabs = self._cut_slabs(block.index, crop, unmasked, inside if diagonals else None)
         if slabs:
             block.defer(partial(_write_arrays, self._path("slabs", block.index), slabs))
-        return {"sides": list(slabs), "cut": self._cut_off_by_halo(block, found.extents), **found.table}
+        return {
+            "sides": list(slabs),
+            "cut": self._cut_off_by_halo(block, seen.boxes(count)[1:]),
+            "size": compact(sizes),
+            "seen": compact(seen.sizes(count)[1:]),
+            "first": compact(in_core.first_voxels(count)[1:]),
+            "box": compact(in_core.boxes(count)[1:]),
+        }
 
     def write_core(self, index: int, values: NDArray[Any], repeats: NDArray[Any]) -> None:
         """Store the labels of a block's core, which are `values.repeat(repeats)` when raveled."""
@@ -157,12 +165,12 @@ class FragmentStore:
         width = self.diagonal_width if is_diagonal else self.overlap_width
         return shared_box(self.grid, index, direction, width)
 
-    def _cut_off_by_halo(self, block: Block, extents: NDArray[np.int64]) -> NDArray[np.bool_]:
+    def _cut_off_by_halo(self, block: Block, boxes: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Return which fragments reach the end of the halo, at a place where the volume continues."""
         begin = np.array(block.read_roi.begin)
         end = np.array(block.read_roi.end)
-        at_begin = (extents[:, 0] == 0) & (begin > 0)
-        at_end = (extents[:, 1] == end - begin) & (end < self.grid.shape)
+        at_begin = (boxes[:, 0] == 0) & (begin > 0)
+        at_end = (boxes[:, 1] == end - begin) & (end < self.grid.shape)
         return (at_begin | at_end).any(axis=1)
 
     def _path(self, folder: str, index: int) -> Path:

@@ -16,39 +16,45 @@ from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
-from volproc.ops.stitch.rigid import PairStage, SolvePositions
+from volproc.ops.stitch.rigid import SolvePositions
 from volproc.ops.stitch.settings import RegistrationSettings
 
 _NEAR_MISS = 3  # tolerances; a link that is contradicted by less may be right in part of a warped overlap
 _BYTES_PER_PATCH = 300
 
 
-class MatchPatches(PairStage):
+class MatchPatches(Stage):
     """Matches small patches of each overlap. A block's record holds `Patches`, in voxels of level 0."""
 
+    reads_anywhere = True
+
     def __init__(self, settings: RegistrationSettings, solve: SolvePositions) -> None:
-        super().__init__("patches", settings, settings.pairs)
+        super().__init__(name="patches", grid=Grid.items(len(settings.pairs)))
+        self._settings = settings
         self._solve = solve
 
     def recipe(self) -> dict[str, Any]:
-        return {"stride": self.settings.stride.tolist()}
+        return {"stride": self._settings.stride.tolist()}
 
     def detail(self) -> str:
-        return f"every {tuple(self.settings.stride.tolist())} voxels"
+        return f"every {tuple(self._settings.stride.tolist())} voxels"
+
+    def memory(self) -> int:
+        return self._settings.memory_for_a_pair()
 
     def setup(self) -> Iterator[BlockFunction]:
         from volproc.algorithms.stitching.pairs import match_overlap
 
-        tiles = self.settings.lazy_tiles()
-        level = self.settings.level
+        tiles = self._settings.lazy_tiles()
+        level = self._settings.level
         solved = self._solve.result()
 
         def match(block: Block) -> BlockRecord | None:
-            i, j = self.pairs[block.index]
+            i, j = self._settings.pairs[block.index]
             if solved["groups"][i] != solved["groups"][j]:
                 return None
             shifts = [level.shift_from_level_0(i, j, shift) for shift in self._starts(solved, block.index)]
-            patches = match_overlap(tiles[i], tiles[j], shifts, self.settings.stride / level.factor)
+            patches = match_overlap(tiles[i], tiles[j], shifts, self._settings.stride / level.factor)
             if patches is None:
                 return None
             record = {
@@ -67,9 +73,9 @@ class MatchPatches(PairStage):
         if status == KEPT:
             return [measured]
         # A dropped link gets a second look at the shift that the other links give its tiles.
-        i, j = self.pairs[link]
+        i, j = self._settings.pairs[link]
         placed = solved["positions"][j] - solved["positions"][i]
-        is_near_miss = (np.abs(measured - placed) < _NEAR_MISS * self.settings.tolerance).all()
+        is_near_miss = (np.abs(measured - placed) < _NEAR_MISS * self._settings.tolerance).all()
         if status == INCONSISTENT and is_near_miss:
             return [placed, measured]
         return [placed]
@@ -114,15 +120,15 @@ class FitMeshes(Stage):
             matches = [
                 (settings.pairs[index], Patches(**record)) for index, record in self._patches.records()
             ]
-            fitted = fit_meshes(
+            meshes, rigid_error, elastic_error = fit_meshes(
                 settings.tiles.shapes,
                 positions,
                 matches,
                 settings.node_spacing,
                 always_keep=self._always_keep,
             )
-            errors = {"rigid_error": fitted.rigid_error, "elastic_error": fitted.elastic_error}
-            return errors | {f"mesh {tile}": mesh for tile, mesh in fitted.meshes.items()}
+            errors = {"rigid_error": rigid_error, "elastic_error": elastic_error}
+            return errors | {f"mesh {tile}": mesh for tile, mesh in meshes.items()}
 
         yield fit
 

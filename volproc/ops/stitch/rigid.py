@@ -12,51 +12,32 @@ import numpy as np
 
 from volproc.algorithms.stitching.confidence import KEPT, Match, is_plausible
 from volproc.algorithms.stitching.overlaps import common_step, grid_positions, pair_shifts
-from volproc.algorithms.stitching.sampling import MAX_OVERLAP_VOXELS, Array
+from volproc.algorithms.stitching.sampling import Array
 from volproc.errors import InputError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
 from volproc.ops.stitch.settings import RegistrationSettings
-from volproc.ops.stitch.tiles import MAX_READ_VOXELS
 
 _SAMPLED_PAIRS = 32  # along each axis of a grid
 _MAX_OVERLAP = 0.85  # of a tile; at a shift nearer to 0, dust and shading would match themselves
 _PEAK_RATIO_KEY = "rivalry"  # in block records, which are a stored format
-
-# Estimates of memory, in bytes.
-_BYTES_PER_OVERLAP_VOXEL = 80
-_BYTES_PER_READ_VOXEL = 12
-_BYTES_PER_LINK = 4000
+_BYTES_PER_LINK = 4000  # an estimate
 
 
-class PairStage(Stage):
-    """A stage with one block for each of some pairs of tiles."""
-
-    reads_anywhere = True
-
-    def __init__(self, name: str, settings: RegistrationSettings, pairs: Array) -> None:
-        super().__init__(name=name, grid=Grid.items(len(pairs)))
-        self.settings = settings
-        self.pairs = pairs
-
-    def memory(self) -> int:
-        largest_tile = int(self.settings.level.shapes.prod(1).max())
-        for_matching = _BYTES_PER_OVERLAP_VOXEL * min(largest_tile, MAX_OVERLAP_VOXELS)
-        for_reading = _BYTES_PER_READ_VOXEL * min(largest_tile, MAX_READ_VOXELS)
-        return for_matching + for_reading
-
-
-class FindGridSteps(PairStage):
+class FindGridSteps(Stage):
     """Finds the overlap of a grid that states none, by searching a sample of its neighbours.
 
     A block's record has the `step` from the far face of one tile to the first voxel of the next, with the
     score and peak ratio of that match.
     """
 
+    reads_anywhere = True
+
     def __init__(self, settings: RegistrationSettings) -> None:
         assert settings.tiles.grid_indices is not None
+        self._settings = settings
         self._grid_indices = settings.tiles.grid_indices
         self._axis_of_block: list[int] = []
         samples = []
@@ -69,28 +50,33 @@ class FindGridSteps(PairStage):
             evenly_spread = np.linspace(0, len(neighbours) - 1, count).astype(int)
             samples.append(neighbours[evenly_spread])
             self._axis_of_block += [axis] * count
-        super().__init__("overlap", settings, np.concatenate(samples))
+        self._pairs = np.concatenate(samples)  # one for each block
+        super().__init__(name="overlap", grid=Grid.items(len(self._pairs)))
 
     def recipe(self) -> dict[str, Any]:
-        return self.settings.recipe()
+        return self._settings.recipe()
+
+    def memory(self) -> int:
+        return self._settings.memory_for_a_pair()
 
     def setup(self) -> Iterator[BlockFunction]:
         from volproc.algorithms.stitching.pairs import search_shift
 
-        tiles = self.settings.lazy_tiles()
-        level = self.settings.level
-        shapes = self.settings.tiles.shapes
+        tiles = self._settings.lazy_tiles()
+        level = self._settings.level
+        shapes = self._settings.tiles.shapes
 
         def measure(block: Block) -> BlockRecord | None:
-            i, j = self.pairs[block.index]
+            i, j = self._pairs[block.index]
             axis = self._axis_of_block[block.index]
             length = shapes[i, axis]
             # Search all overlaps along the axis, and up to max_shift across it.
-            low = -self.settings.max_shift
-            high = self.settings.max_shift.copy()
+            low = -self._settings.max_shift
+            high = self._settings.max_shift.copy()
             low[axis] = length - _MAX_OVERLAP * min(length, shapes[j, axis])
             high[axis] = length
-            low, high = level.shift_from_level_0(i, j, low), level.shift_from_level_0(i, j, high)
+            low = level.shift_from_level_0(i, j, low)
+            high = level.shift_from_level_0(i, j, high)
             match = search_shift(tiles[i], tiles[j], low, high)
             if match is None:
                 return None
@@ -102,19 +88,19 @@ class FindGridSteps(PairStage):
 
     def overlap_fractions(self) -> Array:
         """Return the overlap that was found along each axis, as a fraction of the median tile."""
-        return -self._steps().diagonal() / np.median(self.settings.tiles.shapes, axis=0)
+        return -self._steps().diagonal() / np.median(self._settings.tiles.shapes, axis=0)
 
     def stage_positions(self) -> Array:
         """Return the tiles' positions on the grid that was found, in whole voxels."""
         steps = self._steps()
         sideways_steps = steps - np.diag(steps.diagonal())  # from a camera that is rotated
         sideways = self._grid_indices @ sideways_steps
-        straight = grid_positions(self._grid_indices, self.settings.tiles.shapes, self.overlap_fractions())
+        straight = grid_positions(self._grid_indices, self._settings.tiles.shapes, self.overlap_fractions())
         return straight + sideways.round()
 
     def _steps(self) -> Array:
         """Return a row for each axis of the grid, with the step on which the sampled pairs agree."""
-        tiles = self.settings.tiles
+        tiles = self._settings.tiles
         all_records = list(self.records())
         steps = np.zeros((tiles.ndim, tiles.ndim))
         for axis in sorted(set(self._axis_of_block)):
@@ -123,7 +109,7 @@ class FindGridSteps(PairStage):
                 steps=np.array([record["step"] for record in records]),
                 scores=np.array([record["score"] for record in records]),
                 peak_ratios=np.array([record[_PEAK_RATIO_KEY] for record in records]),
-                tolerance=self.settings.max_shift / 2 + 1,
+                tolerance=self._settings.max_shift / 2 + 1,
             )
             if step is None:
                 raise InputError(
@@ -142,20 +128,27 @@ def _neighbours_along(axis: int, grid_indices: Array, pairs: Array) -> Array:
     return in_order[side_by_side]
 
 
-class MatchPairs(PairStage):
+class MatchPairs(Stage):
     """Measures the shift between each two tiles that overlap. A block's record is a `Match` at level 0."""
 
+    reads_anywhere = True
+
     def __init__(self, settings: RegistrationSettings, grid_steps: FindGridSteps | None) -> None:
-        super().__init__("pairs", settings, settings.pairs)
+        super().__init__(name="pairs", grid=Grid.items(len(settings.pairs)))
+        self._settings = settings
+        self._pairs = settings.pairs  # one for each block
         self._grid_steps = grid_steps
 
     def recipe(self) -> dict[str, Any]:
         is_first_stage = self._grid_steps is None
-        return self.settings.recipe() if is_first_stage else {}
+        return self._settings.recipe() if is_first_stage else {}
 
     def detail(self) -> str:
-        max_shift = tuple(self.settings.max_shift.tolist())
-        return f"level {self.settings.level.number}, up to {max_shift} voxels off"
+        max_shift = tuple(self._settings.max_shift.tolist())
+        return f"level {self._settings.level.number}, up to {max_shift} voxels off"
+
+    def memory(self) -> int:
+        return self._settings.memory_for_a_pair()
 
     def prepare(self) -> None:
         self.stage_positions()  # to refuse, before any block, a grid whose overlap was not found
@@ -163,15 +156,15 @@ class MatchPairs(PairStage):
     def setup(self) -> Iterator[BlockFunction]:
         from volproc.algorithms.stitching.pairs import refine_match, search_shift
 
-        tiles = self.settings.lazy_tiles()
-        level = self.settings.level
-        expected_shifts = pair_shifts(self.stage_positions(), self.pairs)
+        tiles = self._settings.lazy_tiles()
+        level = self._settings.level
+        expected_shifts = pair_shifts(self.stage_positions(), self._pairs)
 
         def measure(block: Block) -> BlockRecord | None:
-            i, j = self.pairs[block.index]
+            i, j = self._pairs[block.index]
             expected = expected_shifts[block.index]
-            low = level.shift_from_level_0(i, j, expected - self.settings.max_shift)
-            high = level.shift_from_level_0(i, j, expected + self.settings.max_shift)
+            low = level.shift_from_level_0(i, j, expected - self._settings.max_shift)
+            high = level.shift_from_level_0(i, j, expected + self._settings.max_shift)
             match = search_shift(tiles[i], tiles[j], low, high)
             if match is None:
                 return None
@@ -190,14 +183,14 @@ class MatchPairs(PairStage):
         """Return the positions around which shifts are searched: as stated, or on the grid that was found."""
         if self._grid_steps is not None:
             return self._grid_steps.stage_positions()
-        assert self.settings.tiles.stage_positions is not None
-        return self.settings.tiles.stage_positions
+        assert self._settings.tiles.stage_positions is not None
+        return self._settings.tiles.stage_positions
 
     def matches(self) -> list[Match]:
         """Return the match of each pair. Where nothing was found, it is the expected shift with score 0."""
         matches = [
             Match(shift, score=0, peak_ratio=1, precision=np.ones(len(shift)))
-            for shift in pair_shifts(self.stage_positions(), self.pairs)
+            for shift in pair_shifts(self.stage_positions(), self._pairs)
         ]
         for index, record in self.records():
             matches[index] = Match(

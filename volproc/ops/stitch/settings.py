@@ -10,17 +10,21 @@ import numpy as np
 
 from volproc import checks
 from volproc.algorithms.stitching.overlaps import overlap_shapes, overlapping_pairs
-from volproc.algorithms.stitching.sampling import Array, choose_bins
+from volproc.algorithms.stitching.sampling import MAX_OVERLAP_VOXELS, Array, choose_bins
 from volproc.algorithms.stitching.warping import node_counts
 from volproc.errors import InputError
 from volproc.graph.volume import Volume, open
-from volproc.ops.stitch.tiles import TileLevel, TileReader, Tiles
+from volproc.ops.stitch.tiles import MAX_READ_VOXELS, TileLevel, TileReader, Tiles
 
 if TYPE_CHECKING:
     from volproc.algorithms.stitching.pairs import LazyTile
 
 _MAX_PARTNERS = 200  # tiles that the average tile overlaps
 _PATCHES_PER_TILE = 2**13  # at most about this many would cover a whole tile, with the default stride
+
+# Estimates of memory.
+_BYTES_PER_OVERLAP_VOXEL = 80
+_BYTES_PER_READ_VOXEL = 12
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,13 @@ class RegistrationSettings:
     def count_nodes(self) -> int:
         """Return the number of nodes in the meshes of all tiles."""
         return int(node_counts(self.tiles.shapes, self.node_spacing).prod(1).sum())
+
+    def memory_for_a_pair(self) -> int:
+        """Return an estimate of the bytes that a worker needs to measure one pair of tiles."""
+        largest_tile = int(self.level.shapes.prod(1).max())
+        for_matching = _BYTES_PER_OVERLAP_VOXEL * min(largest_tile, MAX_OVERLAP_VOXELS)
+        for_reading = _BYTES_PER_READ_VOXEL * min(largest_tile, MAX_READ_VOXELS)
+        return for_matching + for_reading
 
     def lazy_tiles(self) -> list[LazyTile]:
         """Return the tiles for one worker to measure, at the level that is read."""

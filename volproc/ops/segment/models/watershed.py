@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volproc import checks
-from volproc.algorithms.segmentation.watershed import Scale, watershed
+from volproc.algorithms.segmentation.watershed import watershed
 from volproc.errors import InputError
 from volproc.ops.segment.merging import MergeRules, default_overlap_width
 from volproc.ops.segment.models.base import (
@@ -81,7 +81,7 @@ class Watershed(Model):
 
     def load(self, context: ModelContext) -> Iterator[LabelFunction]:
         threshold = chosen_threshold(self.threshold, context.statistics)
-        scale = Scale(self._diameters(context.voxel_size))
+        diameters = self._diameters(context.voxel_size)
         one_diameter = self.halo(context.voxel_size)
         exact = self.merge_rules(context.voxel_size, context.halo).exact
 
@@ -92,7 +92,7 @@ class Watershed(Model):
             to_label = patch.core_box() if exact else visible
             brightness = _excess(patch.data[visible], threshold)
             inside = None if patch.inside is None else patch.inside[visible]
-            labels = watershed(brightness, scale, box_within(to_label, visible), inside)
+            labels = watershed(brightness, diameters, box_within(to_label, visible), inside)
             return patch.embed(labels, visible)
 
         yield label
