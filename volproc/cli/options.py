@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-Command = Callable[..., Any]
+Function = Callable[..., Any]
 
 
 class Numbers(click.ParamType):
@@ -36,13 +36,13 @@ INTS = Numbers(int)
 FLOATS = Numbers(float)
 
 
-def gathered(name: str, build: Command, *options: click.Option) -> Callable[[Command], Command]:
+def gathered(name: str, build: Function, *options: click.Option) -> Callable[[Function], Function]:
     """Return a decorator that adds `options` to a command, and gathers them into the argument `name`.
 
     `build` is called with the options that the user gave, by keyword, and returns that argument.
     """
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: Function) -> Function:
         @functools.wraps(command)
         def wrapper(**arguments: Any) -> Any:
             given: dict[Any, Any] = {}

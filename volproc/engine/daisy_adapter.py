@@ -39,8 +39,8 @@ _REPLY_DESCRIPTOR = 99  # the server's process answers on it
 # Two blocks that fail for good in linked tasks can hang daisy. So it must never give up on a block.
 _UNLIMITED_RETRIES = 2**30
 
-# daisy spends 1.6 ms on each block of a link with a halo, skipped or not. Past these numbers of blocks,
-# running the stages one after the other is quicker. A link without a halo costs 100 times less.
+# daisy spends 1.6 ms on each block of a linked stage that has a halo, skipped or not. Past these numbers
+# of blocks, running the stages one after the other is quicker. Without a halo, it spends 100 times less.
 _MOST_LINKED_BLOCKS = 100_000
 _MOST_LINKED_SKIPS = 2_000
 _CHEAPER_WITHOUT_HALO = 100
@@ -130,7 +130,7 @@ def load_in_worker() -> None:
 def connect(host: str, port: int, task_id: str) -> Any:
     """Return a client of one task, or None if there is no answer.
 
-    The client must be dropped in the thread that made it.
+    The last reference to the client must be released in the thread that made it.
     """
     from daisy import v2 as daisy
 

@@ -45,7 +45,10 @@ class Stage(ABC):
     outputs
         The volumes of the operation's outputs that the block function writes.
     intermediates
-        By name, arrays that the stage writes into its folder for later stages. See `intermediate`.
+        By name, the shape and type of each array that the stage writes into its folder for later stages.
+        `intermediate` returns them as volumes, which need not be listed among any inputs or outputs.
+    intermediate_chunks
+        Their chunks, which must divide the block. By default, they are chosen to suit it.
     halo
         The voxels that a block reads beyond its own, along each axis.
     needs
@@ -76,6 +79,7 @@ class Stage(ABC):
         inputs: Sequence[Volume] = (),
         outputs: Sequence[Volume] = (),
         intermediates: Mapping[str, Meta] | None = None,
+        intermediate_chunks: tuple[int, ...] | None = None,
         halo: checks.PerAxis = 0,
         needs: str = "cpu",
     ) -> None:
@@ -86,6 +90,7 @@ class Stage(ABC):
         self.halo = checks.per_axis("halo", halo, "." * len(grid.shape), name)
         self.needs = checks.one_of("needs", needs, RESOURCES)
         self._intermediate_metas = dict(intermediates or {})
+        self._intermediate_storage = Storage(format="zarr", chunks=intermediate_chunks)
         self._intermediates: dict[str, Volume] = {}
         self._readers: dict[Volume, Reader] = {}
 
@@ -163,7 +168,7 @@ class Stage(ABC):
         self.folder = folder
         self.ledger = ledger
         for name, meta in self._intermediate_metas.items():
-            output = ImageOutput(folder / f"{name}.zarr", Storage(format="zarr", chunks=meta.chunks))
+            output = ImageOutput(folder / f"{name}.zarr", self._intermediate_storage)
             levels = [output.fit(meta, self.grid.block)]
             self._intermediates[name] = Volume(OutputOrigin(output, partial(list, levels)))
 

@@ -140,7 +140,7 @@ def _checked_index(name: str, value: Any, count: int, owner: object) -> int:
 
 
 def _checked_channel(value: Any, meta: Meta, owner: object) -> int:
-    """Return the index of a channel that is given by index or by name. Case counts only if it must."""
+    """Return the index of a channel that is given by index or name. An exact name wins over another case."""
     if not isinstance(value, str):
         return _checked_index("channel", value, meta.n_channels, owner)
     names = [str(channel.get("label", "")) for channel in meta.channels or ()]

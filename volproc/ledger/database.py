@@ -37,6 +37,11 @@ class Database:
         """Whether workers on other hosts can use this database."""
         return self.url != SQLITE
 
+    @property
+    def has_password(self) -> bool:
+        """Whether `url` holds a secret that `str(database)` leaves out."""
+        return self.url != str(self)
+
     def open(self, output: str, folder: Path) -> Ledger:
         """Open the ledger of the output whose id is `output`, and whose work folder is `folder`."""
         if self.url == SQLITE:

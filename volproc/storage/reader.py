@@ -41,12 +41,14 @@ class Reader(ABC):
     1. Write an opening function. It reads the file's header into an `ArrayLayout` (shape, type, chunks) and a
        `FileMetadata` (axes, voxel size, unit), both in the file's order. `file_metadata.interpret` checks
        them, applies the user's options, and returns the `meta` and `stored_axes` that a reader is made with.
-    2. Implement `connect`. If what it returns can be sliced like a numpy array, that is all. Otherwise
-       override `fetch` too.
+       For a damaged header it raises `InputError`; `with file_metadata.parsing(file):` sees to that.
+    2. Implement `connect`. It calls `check_unchanged`, in case the file was replaced. If what it returns
+       cannot be sliced like a numpy array, override `fetch` too.
     3. Add a row for the opening function to `readers.formats.FORMATS`.
 
     A reader is pickled and sent to the workers, so keep open files only in what `connect` returns. `fetch` is
-    called from several threads at once. It must raise if data is missing, and never fill in zeros.
+    called from several threads at once. It must raise if data is missing, and never fill in zeros. A
+    memory map that stays open counts towards a worker's memory, so for large files see `readers/npy.py`.
 
     Parameters
     ----------

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from volproc.cli.options import INTS, Command, source_options, storage_options
-from volproc.cli.running import run_options
+from volproc.cli.options import INTS, source_options, storage_options
+from volproc.cli.running import Runner, run_options
 
 
 @click.command()
@@ -17,10 +17,10 @@ from volproc.cli.running import run_options
 @source_options
 @storage_options
 @run_options
-def convert(source: str, out: str, opening: dict[str, Any], runner: Command, **options: Any) -> None:
+def convert(source: str, out: str, opening: dict[str, Any], runner: Runner, **options: Any) -> None:
     """Copy IN to OUT, as OME-Zarr, Zarr or N5.
 
-    IN is a store, a file, a folder of slices or blocks, or a glob in quotes.
+    IN is a store, a file, a folder of 2D slices or 3D parts, or a glob in quotes.
     """
     import volproc as vp
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from volproc.cli.running import run_options
+from volproc.cli.running import Runner, run_options
 from volproc.errors import VolprocError
 
 _SHAPE = (64, 144, 192)
@@ -22,7 +22,7 @@ _GAP = 8  # pixels between the picture's two halves
     "folder", metavar="[DIR]", default="volproc-demo", type=click.Path(file_okay=False, path_type=Path)
 )
 @run_options
-def demo(folder: Path, runner: Any) -> None:
+def demo(folder: Path, runner: Runner) -> None:
     """Segment generated cells in blocks, and compare with the whole volume.
 
     The volumes and a picture go to DIR, by default volproc-demo.

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from volproc.cli.options import INTS, Command, channel_value, source_options
-from volproc.cli.running import run_options
+from volproc.cli.options import INTS, channel_value, source_options
+from volproc.cli.running import Runner, run_options
 
 _LABELS_ONLY = ("channel", "axes", "labels", "pattern")  # flags that do not apply to the intensity
 
@@ -33,7 +33,7 @@ def measure(
     intensity_axes: str | None,
     block: int | tuple[int, ...] | None,
     opening: dict[str, Any],
-    runner: Command,
+    runner: Runner,
 ) -> None:
     """Write a table of the objects in LABELS to OUT, a .parquet or .csv file.
 

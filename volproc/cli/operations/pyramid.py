@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from volproc.cli.options import INTS, Command, source_options, storage_options
-from volproc.cli.running import run_options
+from volproc.cli.options import INTS, source_options, storage_options
+from volproc.cli.running import Runner, run_options
 
 
 @click.command()
@@ -41,7 +41,7 @@ def pyramid(
     out: str | None,
     factors: tuple[str, ...],
     opening: dict[str, Any],
-    runner: Command,
+    runner: Runner,
     **options: Any,
 ) -> None:
     """Write IN and its coarser levels to OUT. Without OUT, add the levels to IN."""

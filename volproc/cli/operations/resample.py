@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from volproc.cli.options import FLOATS, INTS, SELECTION, Command, gathered, storage_options
-from volproc.cli.running import run_options
+from volproc.cli.options import FLOATS, INTS, SELECTION, gathered, storage_options
+from volproc.cli.running import Runner, run_options
 
 
 def _number(text: str) -> float:
@@ -70,7 +70,7 @@ def resample(
     like: str | None,
     like_opening: dict[str, Any],
     opening: dict[str, Any],
-    runner: Command,
+    runner: Runner,
     **options: Any,
 ) -> None:
     """Put IN onto the grid of another volume, or onto one given in numbers."""

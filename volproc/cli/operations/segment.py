@@ -7,16 +7,11 @@ from typing import Any
 
 import click
 
+import volproc as vp
 from volproc.cli.options import INTS, gathered, source_options, storage_options
-from volproc.cli.running import run_options
+from volproc.cli.running import Runner, run_options
 from volproc.errors import InputError
 
-# The flags that each model takes.
-_MODEL_FLAGS = {
-    "cellpose": ("weights", "diameter", "gpu", "eval"),
-    "threshold": ("threshold", "connectivity"),
-    "watershed": ("diameter", "threshold"),
-}
 _JSON_SPELLING = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -35,21 +30,7 @@ def _parse_eval_option(text: str) -> tuple[str, Any]:
     return name, value
 
 
-def _make_model(kind: str, flags: dict[str, Any]) -> Any:
-    """Return the model that `--model` and the model's own flags describe."""
-    import volproc as vp
-
-    for name in flags:
-        if name not in _MODEL_FLAGS[kind]:
-            takes = ", ".join(f"--{flag}" for flag in _MODEL_FLAGS[kind])
-            raise InputError(f"--{name} has no effect with --model {kind}, which takes {takes}")
-    if kind == "threshold":
-        return vp.Threshold(**flags)
-    if kind == "watershed":
-        if "diameter" not in flags:
-            raise InputError("--model watershed needs --diameter: the width of an object, in voxels along x")
-        return vp.Watershed(**flags)
-
+def _make_cellpose(flags: dict[str, Any]) -> Any:
     eval_options = dict(flags.get("eval", ()))
     for name in ("model", "diameter", "gpu"):
         if name in eval_options:
@@ -57,15 +38,44 @@ def _make_model(kind: str, flags: dict[str, Any]) -> Any:
     return vp.Cellpose(flags.get("weights"), flags.get("diameter"), flags.get("gpu"), **eval_options)
 
 
+def _make_threshold(flags: dict[str, Any]) -> Any:
+    return vp.Threshold(**flags)
+
+
+def _make_watershed(flags: dict[str, Any]) -> Any:
+    if "diameter" not in flags:
+        raise InputError("--model watershed needs --diameter: the width of an object, in voxels along x")
+    return vp.Watershed(**flags)
+
+
+# The choices of --model. Each has the function that makes the model, and the flags that this function takes.
+MODELS = {
+    "cellpose": (_make_cellpose, ("weights", "diameter", "gpu", "eval")),
+    "threshold": (_make_threshold, ("threshold", "connectivity")),
+    "watershed": (_make_watershed, ("diameter", "threshold")),
+}
+
+
+def _make_model(choice: str, flags: dict[str, Any]) -> Any:
+    """Return the model that `--model` and the model's own flags describe."""
+    make, known_flags = MODELS[choice]
+    for name in flags:
+        if name not in known_flags:
+            takes = ", ".join(f"--{flag}" for flag in known_flags)
+            raise InputError(f"--{name} has no effect with --model {choice}, which takes {takes}")
+    return make(flags)
+
+
 def _segment_arguments(model: str, **given: Any) -> dict[str, Any]:
     """Return the flags that were given as keyword arguments for `vp.segment` or `vp.preview`."""
-    all_model_flags = {name for names in _MODEL_FLAGS.values() for name in names}
+    all_model_flags = {name for _, names in MODELS.values() for name in names}
     model_flags = {name: value for name, value in given.items() if name in all_model_flags}
     arguments = {name: value for name, value in given.items() if name not in all_model_flags}
     arguments["model"] = _make_model(model, model_flags)
-    default_merge = "any" if model == "threshold" else "best"
-    if "min_iou" in given and given.get("merge", default_merge) == "any":
-        raise InputError("--min-iou has no effect when any shared voxel merges; add --merge best")
+    if "min_iou" in given:
+        default_rules = arguments["model"].merge_rules(voxel_size=(1, 1, 1), halo=(1, 1, 1))
+        if given.get("merge", default_rules.merge) == "any":
+            raise InputError("--min-iou has no effect when any shared voxel merges; add --merge best")
     return arguments
 
 
@@ -73,9 +83,7 @@ def _segment_arguments(model: str, **given: Any) -> dict[str, Any]:
 segment_options = gathered(
     "segmenting",
     _segment_arguments,
-    click.Option(
-        ["--model"], type=click.Choice(list(_MODEL_FLAGS)), required=True, help="What labels a block."
-    ),
+    click.Option(["--model"], type=click.Choice(list(MODELS)), required=True, help="What labels a block."),
     click.Option(
         ["--weights"], metavar="NAME|PATH", help="Cellpose's pretrained model, or a file of weights."
     ),
@@ -109,9 +117,7 @@ segment_options = gathered(
 @storage_options
 @run_options
 def segment(
-    source: str, out: str, segmenting: dict[str, Any], opening: dict[str, Any], storage: Any, runner: Any
+    source: str, out: str, segmenting: dict[str, Any], opening: dict[str, Any], storage: Any, runner: Runner
 ) -> None:
     """Label the objects of a volume."""
-    import volproc as vp
-
     runner(vp.segment(vp.open(source, **opening), out, storage=storage, **segmenting))

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from volproc.cli.options import FLOATS, INTS, Command, channel_value, gathered, storage_options
-from volproc.cli.running import run_options
+from volproc.cli.options import FLOATS, INTS, channel_value, gathered, storage_options
+from volproc.cli.running import Runner, run_options
 
 if TYPE_CHECKING:
     from volproc.ops.stitch.layout import Layout
@@ -87,7 +87,7 @@ def stitch(
     layout: str | None,
     no_register: bool,
     fiji: str | None,
-    runner: Command,
+    runner: Runner,
     **fusing: Any,
 ) -> None:
     """Register overlapping tiles, and fuse them into OUT.

@@ -21,7 +21,7 @@ from volproc.engine.driver.phases import Phase, Runs
 from volproc.engine.driver.progress import Progress
 from volproc.engine.errors import RunStopped
 from volproc.engine.planning.resources import Pools
-from volproc.engine.workfolder.board import BOARD_FILE, HEARTBEAT, Board, PostedStage, StageAddress
+from volproc.engine.workfolder.board import BOARD_FILE, HEARTBEAT, Board, PostedStage, StageReference
 from volproc.engine.workfolder.folder import SECRET_FILE
 from volproc.graph.operation import Operation
 from volproc.launch.base import Launcher
@@ -59,20 +59,19 @@ class Dispatcher:
         self._retries = retries
         self._timeout = timeout
         self._progress = progress
-        self._lead = next(iter(runs.values()))  # its work folder holds the board and the logs
+        self._first_output = next(iter(runs.values()))  # its work folder holds the board and the logs
         self._supervisors: dict[str, JobSupervisor] = {}  # by class of worker
         self._server: DaisyServer | None = None
         self._port: int | None = None  # of daisy's server, while a phase runs
-        self._phase: Phase = {}
+        self._phase: Phase = {}  # each running stage, with those that it is linked to
         self._phase_number = 0
         self._posted_stages = 0
         self._closed = threading.Event()
 
     def __enter__(self) -> Dispatcher:
-        folder = self._lead.folder
+        folder = self._first_output.folder
         folder.logs.mkdir(exist_ok=True)
-        has_password = self._db.url != str(self._db)
-        if has_password and not self._pools.all_local:
+        if self._db.has_password and not self._pools.all_local:
             write_bytes(folder.path / SECRET_FILE, self._db.url.encode(), private=True)
         self._post_board()
         for worker_class, pool in self._pools.by_class.items():
@@ -81,7 +80,7 @@ class Dispatcher:
             else:
                 flags = "" if worker_class == "cpu" else f" --needs {worker_class}"
                 self._progress.say(
-                    f"waiting for workers: volproc worker {shlex.quote(self._lead.path)}{flags}"
+                    f"waiting for workers: volproc worker {shlex.quote(self._first_output.path)}{flags}"
                 )
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
         return self
@@ -92,7 +91,7 @@ class Dispatcher:
         grace_seconds = _CLEAN_UP_SECONDS if error_type is None else 0
         # The callbacks run in reverse order, and each runs even if another fails.
         with contextlib.ExitStack() as stack:
-            stack.callback((self._lead.folder.path / SECRET_FILE).unlink, missing_ok=True)
+            stack.callback((self._first_output.folder.path / SECRET_FILE).unlink, missing_ok=True)
             stack.callback(self._stop_server)
             for supervisor in self._supervisors.values():
                 stack.callback(supervisor.stop_all, grace_seconds)
@@ -107,7 +106,7 @@ class Dispatcher:
         self._post_board()
         self._supervise_jobs()
         if self._server is None:
-            self._server = DaisyServer(self._lead.folder.logs / "scheduler.log")
+            self._server = DaisyServer(self._first_output.folder.logs / "scheduler.log")
         self._server.start_phase(self._pools.host, [self._daisy_task(stage_run) for stage_run in phase])
 
         tried_every_block = self._wait_for_phase(self._server, should_stop)
@@ -148,7 +147,7 @@ class Dispatcher:
 
             if time.monotonic() - last_check > _STALL_CHECK_SECONDS:
                 if not self._owns_output():
-                    raise RunStopped(f"another run has taken over {self._lead.path}")
+                    raise RunStopped(f"another run has taken over {self._first_output.path}")
                 # A host that vanishes closes no connection, so daisy would wait for its blocks for ever.
                 is_stalled = blocks_to_hand_out == 0 and not self._any_worker_has_a_block()
                 must_stop = must_stop or (was_stalled and is_stalled)
@@ -160,7 +159,7 @@ class Dispatcher:
     # The jobs.
 
     def _make_supervisor(self, worker_class: str, launcher: Launcher) -> JobSupervisor:
-        folder = self._lead.folder
+        folder = self._first_output.folder
         # Quoted as in a URL, the path stays one word however many shells it passes through.
         quoted_path = quote(os.fsencode(folder.path))
         words = ["worker", quoted_path, f"--run={self._run_token}", f"--needs={worker_class}"]
@@ -172,7 +171,7 @@ class Dispatcher:
         return JobSupervisor(launcher, python_command("volproc", *words), env, folder.logs, name)
 
     def _supervise_jobs(self) -> None:
-        """Take finished stages off the board, and keep as many jobs as the others have blocks for."""
+        """Take finished stages off the board, and keep up to one job running for each remaining block."""
         if self._posted_stages != len(self._unfinished_stages()):
             self._post_board()
         for worker_class, supervisor in self._supervisors.items():
@@ -185,6 +184,7 @@ class Dispatcher:
                 supervisor.poll(self._activity)
 
     def _activity(self) -> Activity:
+        """Return two values. The first changes when a block is begun, and the second when one ends."""
         begun = 0
         ended = 0
         for stage_run in self._phase:
@@ -193,7 +193,10 @@ class Dispatcher:
             for state in (OPEN, FAILED):
                 begun += sum(row.attempts for row in stage.ledger.rows(stage.key, state))
             ended += stage_run.done + stage_run.failing
-        return (self._phase_number, begun, ended), (self._phase_number, ended)
+        # The counts start again in each phase, and `begun` falls when a block is finished.
+        changes_when_begun = (self._phase_number, begun, ended)
+        changes_when_ended = (self._phase_number, ended)
+        return changes_when_begun, changes_when_ended
 
     def _any_worker_has_a_block(self) -> bool:
         ended_logs = {path for supervisor in self._supervisors.values() for path in supervisor.ended_logs}
@@ -218,7 +221,7 @@ class Dispatcher:
             outputs=[_manifest_for_workers(operation) for operation in self._operations],
             tasks=[self._posted_stage(stage_run) for stage_run in stage_runs],
         )
-        board.post(self._lead.folder)
+        board.post(self._first_output.folder)
 
     def _unfinished_stages(self) -> list[StageRun]:
         return [stage_run for stage_run in self._phase if not stage_run.finished]
@@ -233,15 +236,15 @@ class Dispatcher:
     def _posted_stage(self, stage_run: StageRun) -> PostedStage:
         return PostedStage(
             id=self._task_id(stage_run),
-            stage=self._address(stage_run),
+            stage=self._reference(stage_run),
             needs=self._pools.class_of(stage_run.stage),
             counts=list(stage_run.stage.grid.counts),
-            links=[self._address(before) for before in self._phase[stage_run]],
+            links=[self._reference(before) for before in self._phase[stage_run]],
             blocks=stage_run.remaining,
             timeout=self._time_limit(stage_run),
         )
 
-    def _address(self, stage_run: StageRun) -> StageAddress:
+    def _reference(self, stage_run: StageRun) -> StageReference:
         return self._operations.index(stage_run.output_run.operation), stage_run.stage.name
 
     def _time_limit(self, stage_run: StageRun) -> float | None:
@@ -252,11 +255,11 @@ class Dispatcher:
     def _send_heartbeats(self) -> None:
         while not self._closed.wait(HEARTBEAT):
             with contextlib.suppress(OSError):
-                os.utime(self._lead.folder.path / BOARD_FILE)
+                os.utime(self._first_output.folder.path / BOARD_FILE)
 
     def _owns_output(self) -> bool:
         """Return False if another run has taken over the work folder."""
-        current_run = self._lead.folder.read("run")
+        current_run = self._first_output.folder.read("run")
         return current_run is not None and current_run["run"] == self._run_token
 
     # daisy's server.

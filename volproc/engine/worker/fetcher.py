@@ -85,7 +85,7 @@ class BlockFetcher:
                 while client is not None and self._fetch_one(client):
                     pause = _SHORTEST_PAUSE
                     self._may_ask.acquire()
-                client = None  # it must be dropped in the thread that made it
+                client = None  # daisy requires that the thread that made it also frees it
                 # daisy dismisses a client when all blocks are out. A lost one may come back, so ask again.
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 is_closed = self.closed.wait(pause)

@@ -31,7 +31,7 @@ from volproc.engine.errors import (
 from volproc.engine.worker.attempt import Attempt, StageContext, set_up
 from volproc.engine.worker.fetcher import BlockFetcher, FetchedBlock
 from volproc.engine.workfolder import saved_plan
-from volproc.engine.workfolder.board import Board, PostedStage, StageAddress
+from volproc.engine.workfolder.board import Board, PostedStage, StageReference
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.engine.workfolder.joining import BoardWatcher
 from volproc.errors import InputError, VolprocError
@@ -169,8 +169,8 @@ class Worker:
             served.clean_up.close()
         del self._served[key]  # only now, so that the monitor does not exit during the clean-up
 
-    def _stage(self, address: StageAddress) -> Stage:
-        position, name = address
+    def _stage(self, reference: StageReference) -> Stage:
+        position, name = reference
         operation = self._operations[position]
         if operation not in self._stages:
             self._stages[operation] = {stage.name: stage for stage in self._bound_stages(operation)}

@@ -14,7 +14,7 @@ from volproc.storage.manifest import Manifest
 
 HEARTBEAT = 30  # seconds between two touches of the file, which show that the driver lives
 BOARD_FILE = "board.json"
-StageAddress = tuple[int, str]  # the operation's position in the saved plan, and the name of its stage
+StageReference = tuple[int, str]  # the operation's position in the saved plan, and the name of its stage
 _MANIFEST_FIELDS = ("id", "revision", "tokens", "workdir")  # all that a worker needs of a manifest
 
 
@@ -23,10 +23,10 @@ class PostedStage:
     """A stage that workers should compute now."""
 
     id: str  # the name of its daisy task, which is new in each phase
-    stage: StageAddress
+    stage: StageReference
     needs: str  # the class of worker
     counts: list[int]  # `Grid.counts` on the driver, so that a worker can check its own
-    links: list[StageAddress]  # the running stages whose blocks it reads
+    links: list[StageReference]  # the running stages whose blocks it reads
     blocks: int  # how many are left
     timeout: float | None  # seconds for one block
 
