@@ -1,6 +1,7 @@
 """A finished output gets a plan that loads, whenever its script is run again."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -78,3 +79,65 @@ def test_labels_of_a_volume_that_the_same_run_fused_can_be_audited(tmp_path):
     labels = vp.segment(fused, tmp_path / "cells.zarr", model=vp.Watershed(diameter=8), block=64)
     vp.run(labels, workdir=tmp_path / "work", workers=2, progress=False)
     assert volproc("audit", labels.path, "--windows=2").stdout.startswith("0 wrong")
+
+
+def test_renewing_a_plan_does_not_bring_back_arrays_that_were_cleaned(tmp_path):
+    def copy():
+        return vp.convert(np.ones((1024, 1024), "uint16"), tmp_path / "cells.zarr")
+
+    vp.run(copy(), **QUIET)
+    assert volproc("clean", tmp_path / "cells.zarr").returncode == 0
+    edit_plan(tmp_path, volproc="0.0.1 (0123456789ab)")
+    vp.run(copy(), **QUIET)
+    assert sum(file.stat().st_size for file in files_in(tmp_path / "cells.zarr.volproc")) < 100_000
+
+
+def test_the_report_of_an_older_command_is_written_though_its_source_is_gone(tmp_path):
+    np.save(tmp_path / "raw.npy", IMAGE)
+    volproc("segment", "raw.npy", "cells.zarr", "--model=threshold", "--workers=0", cwd=tmp_path)
+    edit_plan(tmp_path, volproc="0.0.1 (0123456789ab)")
+    (tmp_path / "raw.npy").unlink()
+    reported = volproc("report", tmp_path / "cells.zarr")
+    assert reported.returncode == 0
+    assert "without its image" in reported.stderr
+    assert "Slices" in (tmp_path / "cells.zarr.report.html").read_text()
+
+
+def test_a_table_under_a_workdir_can_be_read_after_a_refused_run(tmp_path):
+    table = vp.measure(components(), tmp_path / "cells.csv")
+    vp.run(table, workdir=tmp_path / "work", **QUIET)
+    with pytest.raises(vp.InputError, match="host"):
+        vp.run(table, workdir=tmp_path / "work", overwrite=True, workers=1, host=5)
+    assert len(table.read()) == components().max()
+
+
+def test_a_plan_does_not_hide_a_later_change_from_a_reader(tmp_path):
+    settings = {"step": 1}
+
+    def shifted():
+        return vp.map_blocks(IMAGE, tmp_path / "shifted.zarr", fn=lambda image: image >> settings["step"])
+
+    vp.run(shifted(), **QUIET)
+    result = shifted()
+    vp.plan(result)
+    settings["step"] = 2
+    with pytest.raises(vp.StaleOutput):
+        result.read()
+
+
+def test_a_stage_can_pass_its_input_to_another_process(tmp_path):
+    class Passing(vp.Stage):
+        reads_anywhere = True
+
+        def setup(self):
+            (tmp_path / "input.pickle").write_bytes(pickle.dumps(self.inputs[0]))
+            yield lambda block: None
+
+    tiles.make_tiles(tmp_path / "tiles", grid=(2, 2), shape=(72, 72), overlap=0.4, stage_error=3)
+    found = vp.open_tiles(tmp_path / "tiles")
+    layout = vp.register(found, tmp_path / "layout.json", elastic=False)
+    fused = vp.fuse(found, tmp_path / "fused.zarr", layout=layout)
+    stage = Passing(inputs=[fused], outputs=[fused.like(tmp_path / "out.zarr")])
+    vp.run(stage, workers=1, workdir=tmp_path / "work", progress=False)
+    passed = pickle.loads((tmp_path / "input.pickle").read_bytes())
+    assert np.array_equal(passed.read(), fused.read())

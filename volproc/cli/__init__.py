@@ -61,6 +61,8 @@ class _Commands(click.Group):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        if ctx.obj is not None:  # another command is repeating this one, and deals with its errors
+            return super().invoke(ctx)
         try:
             return super().invoke(ctx)
         except click.UsageError as error:

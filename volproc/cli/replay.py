@@ -16,6 +16,7 @@ from volproc.engine.planning.dag import named_operations, ordered
 from volproc.engine.workfolder import saved_plan
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.engine.workfolder.saved_plan import SavedPlan
+from volproc.errors import InputError
 
 
 def repeat_command(folder: WorkFolder, runner: Runner) -> bool:
@@ -34,8 +35,14 @@ def repeat_command(folder: WorkFolder, runner: Runner) -> bool:
 
 def load_plan(folder: WorkFolder) -> SavedPlan:
     """Return the operations of the run in `folder`, without computing anything."""
+    if saved_plan.is_loadable(folder):
+        return saved_plan.load_for_command(folder)
     results: list[object] = []
-    if saved_plan.is_loadable(folder) or not repeat_command(folder, Runner({}, collected=results)):
+    try:
+        is_repeated = repeat_command(folder, Runner({}, collected=results))
+    except (OSError, click.UsageError) as error:
+        raise InputError(f"the command in {folder.path} cannot be repeated: {error}") from None
+    if not is_repeated:
         return saved_plan.load_for_command(folder)
     named = named_operations(results)
     return SavedPlan(named, ordered(named))

@@ -157,9 +157,12 @@ def _checked_timeout(timeout: float | None, workers: Workers) -> float | None:
 
 
 def _decide_anew(operation: Operation, policy: Policy) -> Decision:
-    """Decide on an operation. If its outputs are now stale, they must not be read as its result."""
+    """Decide on an operation. Its outputs may be read as its result only if they are still up to date."""
     operation.forget_finished()
-    return decide(operation, policy)
+    decision = decide(operation, policy)
+    if decision.up_to_date:
+        operation.remember_finished(decision.manifest)
+    return decision
 
 
 def _plan_to_save(policy: Policy, decisions: Sequence[Decision]) -> SavedPlan:
@@ -167,7 +170,6 @@ def _plan_to_save(policy: Policy, decisions: Sequence[Decision]) -> SavedPlan:
         named=policy.named,
         operations=[each.operation for each in decisions],
         recipes={each.operation: each.planned_recipe for each in decisions},
-        workdirs={each.operation: each.workdir for each in decisions},
     )
 
 
@@ -238,7 +240,7 @@ def _renew_plans(finished: Sequence[Decision], plan: PickledPlan) -> None:
         folder = decision.folder
         try:
             with folder.locked(decision.operation.path):
-                plan.store(folder, beside=None)
+                plan.store_without_arrays(folder)
         except (OSError, InputError) as error:
             # A finished result is still of use where it cannot be written, as in an archive.
             log.warning(

@@ -36,7 +36,9 @@ class Operation(ABC):
     def __init__(self, outputs: Sequence[Output], inputs: Mapping[str, Result | None]) -> None:
         self.outputs = list(outputs)
         self.inputs = {name: result for name, result in inputs.items() if result is not None}
+        # What the operation remembers between runs, so that its results can be read.
         self._finished_manifest: Manifest | None = None
+        self._last_workdir: str | None = None
         input_paths = [path for result in self.inputs.values() for path in result.stores()]
         for output in self.outputs:
             output.check(input_paths)
@@ -161,8 +163,12 @@ class Operation(ABC):
     @property
     def workdir(self) -> str | None:
         """Where the work folder is: as the current run has it, or else as remembered."""
-        remembered = self._finished_manifest.workdir if self._finished_manifest else None
+        remembered = self._finished_manifest.workdir if self._finished_manifest else self._last_workdir
         return run_state.current().workdirs.get(self, remembered)
+
+    def remember_workdir(self, workdir: str | None) -> None:
+        """Note where the work folder was last looked for. The manifest of a single file is only there."""
+        self._last_workdir = workdir
 
     def remember_finished(self, manifest: Manifest) -> None:
         """Note that the complete outputs with `manifest` match the recipe, so reading need not check."""
@@ -193,6 +199,11 @@ class Operation(ABC):
         if changes:
             raise StaleOutput(f"{self.path} was made by another recipe: {'; '.join(changes)}")
         self.remember_finished(stored)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process has no access to the run's state, so it remembers its part of it."""
+        manifest = None if self.manifest is None else replace(self.manifest, workdir=self.workdir)
+        return vars(self) | {"_finished_manifest": manifest, "_last_workdir": self.workdir}
 
 
 def operation_of(result: Result) -> Operation | None:

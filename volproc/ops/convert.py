@@ -12,7 +12,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -140,7 +139,8 @@ class SplitStage(Stage):
         super().__init__(
             name="split",
             inputs=[source],
-            intermediates={"split": replace(meta, chunks=self.chunks)},
+            intermediates={"split": meta},
+            intermediate_chunks=self.chunks,
             grid=Grid.over(meta, block),
         )
 

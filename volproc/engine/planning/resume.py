@@ -93,6 +93,7 @@ def decide(operation: Operation, policy: Policy) -> Decision:
     stored, workdir = _find_stored(operation, policy.workdir)
     input_paths = {name: result.path for name, result in operation.inputs.items()}
     manifest = Manifest(operation.name, inputs=input_paths, workdir=workdir)
+    operation.remember_workdir(workdir)
     state.workdirs[operation] = workdir
     state.manifests[operation] = manifest
 
@@ -117,8 +118,6 @@ def decide(operation: Operation, policy: Policy) -> Decision:
     if policy.workdir not in (None, workdir) and not decision.up_to_date:
         decision.notes.append(f"{operation.path} keeps the work folder that it has, {decision.folder.path}")
     state.manifests[operation] = decision.manifest
-    if decision.up_to_date:
-        operation.remember_finished(decision.manifest)
     return decision
 
 

@@ -54,12 +54,10 @@ class SavedPlan:
     named: Sequence[Operation]  # the operations of the results that the user named
     operations: Sequence[Operation]  # all, in the driver's order, by which the board numbers them
     recipes: dict[Operation, Recipe] = field(default_factory=dict)  # as they were before pickling
-    workdirs: dict[Operation, str | None] = field(default_factory=dict)
 
     def activate(self) -> contextlib.AbstractContextManager[run_state.RunState]:
-        """Return a context in which the operations have the recipes and work folders that they had."""
-        state = run_state.RunState(workdirs=dict(self.workdirs), saved_recipes=self.recipes)
-        return run_state.activate(state)
+        """Return a context in which the operations have the recipes that they had before pickling."""
+        return run_state.activate(run_state.RunState(saved_recipes=self.recipes))
 
     def operation_at(self, location: Location) -> Operation:
         """Return the operation that makes the output at `location`."""
@@ -93,6 +91,10 @@ class PickledPlan:
             if not file.exists():
                 with replacing(file) as stream:
                     np.save(stream, array)
+        self.store_without_arrays(folder)
+
+    def store_without_arrays(self, folder: WorkFolder) -> None:
+        """Store the plan of a finished output. Its arrays are there already, unless the user removed them."""
         write_bytes(folder.path / PICKLE_FILE, self.pickled)
         folder.write("plan", **self.about)
 

@@ -176,7 +176,7 @@ class Fusion(VolumeOperation):
         return notes
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_mosaic": None, "_mosaic_layout": None}
+        return super().__getstate__() | {"_mosaic": None, "_mosaic_layout": None}
 
 
 def _shape_like_chunks(meta: Meta) -> tuple[int, ...]:
