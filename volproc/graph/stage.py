@@ -149,7 +149,7 @@ class Stage(ABC):
     def reader(self, volume: Volume) -> Reader:
         """Return a reader of `volume`, which is opened once for this stage."""
         if volume not in self._readers:
-            self._readers[volume] = volume.source()
+            self._readers[volume] = volume.reader()
         return self._readers[volume]
 
     def writer(self, volume: Volume) -> ArrayWriter:

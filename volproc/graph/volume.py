@@ -101,7 +101,7 @@ class Volume(Result):
 
     def __getitem__(self, key: Any) -> NDArray[Any]:
         self.require_finished()
-        reader = self.source()
+        reader = self.reader()
         box, index_into_box = split_index(key, reader.meta.shape)
         shape = shape_of(box)
         data = np.empty(shape, reader.meta.dtype) if 0 in shape else reader.read(box)
@@ -121,7 +121,7 @@ class Volume(Result):
         self.require_finished()
         is_cropped = any(view.roi is not None or view.time is not None for view in self.views)
         table = None
-        if self.path and self.source().level == 0 and not is_cropped:
+        if self.path and self.reader().level == 0 and not is_cropped:
             table = ImageOutput.at(self.path).read_table("boxes")
         if table is None:
             raise InputError(
@@ -138,7 +138,7 @@ class Volume(Result):
         funlib.persistence.Array
         """
         self.require_finished()
-        return to_funlib(self.source())
+        return to_funlib(self.reader())
 
     def like(
         self,
@@ -191,7 +191,7 @@ class Volume(Result):
             meta = view.meta(meta)
         return meta
 
-    def source(self) -> Reader:
+    def reader(self) -> Reader:
         """Return a reader, whether or not the volume is finished."""
         reader = self.origin.open(self.level)
         for view in self.views:

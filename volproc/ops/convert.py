@@ -120,7 +120,7 @@ class Convert(VolumeOperation):
         """Return the block of the copy stage, and that of the split stage, or None if none is needed."""
         meta = self.source.meta
         if self.block is None:
-            return _default_blocks(meta, self.output.step(meta))
+            return _default_blocks(meta, self.output.block_multiple(meta))
         split_block = _split_block(meta, _size_in_bytes(meta, self.block))
         intermediate_chunks = _intermediate_chunks(meta, split_block, self.block)
         source_chunks = np.minimum(meta.chunks or 1, meta.spatial_shape)

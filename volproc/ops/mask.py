@@ -111,7 +111,7 @@ class Mask:
             ]
             return np.concatenate(halves, axis)
         if self._reader is None:
-            self._reader = self.volume.source()
+            self._reader = self.volume.reader()
         inside = read_region(self._reader, time, roi) != 0
         for axis, along in enumerate(indices):
             inside = inside.take(along - along[0], axis)

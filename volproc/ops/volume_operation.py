@@ -50,5 +50,5 @@ def grid_for(source: Volume, output: ImageOutput, block: Any, halo: tuple[int, .
     """Return a grid over `source` with the user's `block`, or with a default that suits both volumes."""
     meta = source.meta
     if block is None:
-        return Grid.over(meta, default_block(meta, halo, output.step(meta)))
+        return Grid.over(meta, default_block(meta, halo, output.block_multiple(meta)))
     return Grid.over(meta, checks.per_axis("block", block, meta.spatial_axes, source, minimum=1))

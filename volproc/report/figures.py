@@ -118,7 +118,7 @@ def _point_to_show(shape: NDArray[Any], boxes: NDArray[Any] | None) -> tuple[int
 def _read_plane(volume: Volume, time: int, roi: Roi, in_plane: NDArray[np.bool_], zoom: Any) -> NDArray[Any]:
     """Read the first channel of a flat `roi`, and zoom it along the axes `in_plane`."""
     plane_shape = np.array(roi.shape)[in_plane]
-    channels = read_region(volume.source(), time, roi).reshape(-1, *plane_shape)
+    channels = read_region(volume.reader(), time, roi).reshape(-1, *plane_shape)
     return zoomed(channels[0], zoom[in_plane])
 
 

@@ -19,7 +19,7 @@ from volproc.storage.axes import ORDER, OTHER, SPACE, UNNAMED, check_given_axes,
 from volproc.storage.meta import Meta
 from volproc.storage.units import normalise_unit, time_unit, unit_ratio
 
-LISTED = 12  # how many images an error names, at most
+MOST_LISTED_IMAGES = 12  # how many images an error names, at most
 _MOST_VOXELS = 2**60
 _LETTER_BY_NAME = {"time": "t", "channel": "c", "channels": "c", "ch": "c", "rgb": "c"}
 _LETTER_BY_NAME |= {letter: letter for letter in ORDER}
@@ -135,10 +135,10 @@ def parsing(path: str) -> Iterator[None]:
         raise InputError(f"the metadata of {path} is malformed: {cause}") from None
 
 
-def several_images(container: str, names: Sequence[str]) -> InputError:
+def several_images_error(container: str, names: Sequence[str]) -> InputError:
     """Return the error that asks the user to choose one of the images in `container`."""
-    listing = ", ".join(names[:LISTED])
-    if len(names) > LISTED:
+    listing = ", ".join(names[:MOST_LISTED_IMAGES])
+    if len(names) > MOST_LISTED_IMAGES:
         listing += " and more"
     return InputError(f"{container} holds several images: {listing}. Name one, as in {container}/{names[0]}")
 

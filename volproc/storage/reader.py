@@ -70,7 +70,7 @@ class Reader(ABC):
     ...     def connect(self):
     ...         shape = tuple(np.fromfile(self.path, "<u4", count=2).tolist())
     ...         array = np.memmap(self.path, "uint8", "r", offset=8, shape=shape)
-    ...         self.require_shape(array.shape, array.dtype)
+    ...         self.check_unchanged(array.shape, array.dtype)
     ...         return array
     >>> def open_raw(file, image_name, options):
     ...     shape = tuple(np.fromfile(file, "<u4", count=2).tolist())
@@ -179,7 +179,7 @@ class Reader(ABC):
             digest.update(repr(sizes).encode())
         return digest.hexdigest()[:32]
 
-    def require_shape(self, shape: tuple[int, ...], dtype: Any) -> None:
+    def check_unchanged(self, shape: tuple[int, ...], dtype: Any) -> None:
         """Raise unless the stored array still has the expected shape and type.
 
         Call this from `connect`: the file may have been replaced since its metadata was read.

@@ -9,7 +9,7 @@ from scipy import ndimage
 
 import volproc as vp
 from tests.segmented import segmented
-from volproc.algorithms.segmentation.agglomeration import Links, agglomerate
+from volproc.algorithms.segmentation.agglomeration import Adjacencies, agglomerate
 from volproc.graph.recipe.description import describe
 from volproc.graph.recipe.syntax import digest
 from volproc.ops.segment.merging import MergeRules, concatenate
@@ -47,7 +47,7 @@ class WideContacts(MergeRules):
 
     def solve(self, fragments, edges):
         table = concatenate(edges, {"a": np.int32, "b": np.int32, "weight": float})
-        links = Links(table["a"], table["b"], overlap=table["weight"], joins=table["weight"] > 0)
+        links = Adjacencies(table["a"], table["b"], overlap=table["weight"], joins=table["weight"] > 0)
         return agglomerate(fragments["size"], fragments["first"], links, seen=None, min_size=self.min_size)
 
 

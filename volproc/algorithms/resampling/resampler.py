@@ -25,7 +25,9 @@ ReadBox = Callable[[Box], NDArray[Any]]  # returns a spatial box of the source, 
 
 
 class Resampler:
-    """Call it with the taps of each spatial axis to get the target voxels.
+    """Computes target voxels from a source. Call it with one `Taps` for each spatial axis.
+
+    The taps of an axis say which source voxels make each target voxel, and with what weights.
 
     Parameters
     ----------
@@ -117,7 +119,7 @@ class Resampler:
         total, weight = reductions.sums_without_nans(data, taps, is_nan)
         if self._method == "linear":
             # Filling a hole would invent values, so a voxel is NaN if its nearest source voxel is.
-            nearest = [along.first + (along.weights[:, 0] <= 0.5) for along in taps]
+            nearest = [_nearest_of_two(axis_taps) for axis_taps in taps]
             weight[reductions.take_voxels(is_nan, nearest)] = 0
         return reductions.mean_or_nan(total, weight)
 
@@ -188,3 +190,9 @@ def _split_source(taps: list[Taps], limit: int) -> Iterator[list[Taps]]:
 
 def _voxels_spanned(taps: Sequence[Taps]) -> int:
     return math.prod(along.span_length for along in taps)
+
+
+def _nearest_of_two(taps: Taps) -> NDArray[Any]:
+    """Return the nearer of the two source voxels between which each target voxel is interpolated."""
+    second_is_nearer = taps.weights[:, 0] <= 0.5
+    return taps.first + second_is_nearer

@@ -20,7 +20,7 @@ SLIVER_SHARE = 0.25  # a group that holds less than this share of what a block s
 
 
 @dataclass(frozen=True)
-class Links:
+class Adjacencies:
     """The adjacencies of all blocks: one row for each pair of fragments that overlap across a face."""
 
     a: NDArray[np.int32]  # the index of one fragment, among those of all blocks
@@ -30,7 +30,12 @@ class Links:
 
 
 def agglomerate(
-    size: NDArray[Any], first: NDArray[np.int64], links: Links, *, seen: NDArray[Any] | None, min_size: int
+    size: NDArray[Any],
+    first: NDArray[np.int64],
+    links: Adjacencies,
+    *,
+    seen: NDArray[Any] | None,
+    min_size: int,
 ) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
     """Join fragments into objects.
 
@@ -86,7 +91,7 @@ def connected_groups(count: int, a: NDArray[Any], b: NDArray[Any]) -> NDArray[np
 
 
 def _absorb_slivers(
-    group: NDArray[np.int32], size: NDArray[Any], seen: NDArray[Any], links: Links
+    group: NDArray[np.int32], size: NDArray[Any], seen: NDArray[Any], links: Adjacencies
 ) -> NDArray[np.int32]:
     """Return each fragment's group after every sliver has joined the object that it overlaps most.
 

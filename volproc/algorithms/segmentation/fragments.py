@@ -16,7 +16,7 @@ from volproc.algorithms.boxes import Box
 from volproc.algorithms.labels import Runs, bounding_boxes, components
 from volproc.algorithms.segmentation.agglomeration import best_rows
 
-Table = dict[str, NDArray[Any]]  # named columns of equal length
+Columns = dict[str, NDArray[Any]]  # named columns of equal length
 
 
 def fragments(
@@ -56,7 +56,7 @@ def fragments(
     return unmasked, seen, len(ids)
 
 
-def adjacencies(slab_a: NDArray[Any], slab_b: NDArray[Any], face: Box | None) -> Table:
+def adjacencies(slab_a: NDArray[Any], slab_b: NDArray[Any], face: Box | None) -> Columns:
     """Return the pairs of fragments that overlap in a slab which two neighbouring blocks have both labelled.
 
     Parameters
@@ -69,7 +69,7 @@ def adjacencies(slab_a: NDArray[Any], slab_b: NDArray[Any], face: Box | None) ->
 
     Returns
     -------
-    Table
+    Columns
         One row for each pair, with these columns:
 
         - "a" and "b": the ids of the two fragments.

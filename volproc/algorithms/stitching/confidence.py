@@ -12,12 +12,16 @@ import numpy as np
 
 from volproc.algorithms.stitching.sampling import Array
 
-# What became of a link. Block records hold the number, and layout files the word.
+# The status of a measured pair of tiles. Block records hold the number, and layout files the word.
 STATUSES = ("kept", "empty", "ambiguous", "inconsistent")
 KEPT, EMPTY, AMBIGUOUS, INCONSISTENT = range(4)
 
 _MIN_SCORE = 0.1  # a match with a lower score is never distinct
 _EMPTY_SCORE = 0.3  # empty overlaps mostly score below this
+# The peak ratio that a distinct match may have rises with its score along this line, up to a limit.
+_RATIO_AT_SCORE_0 = 0.3
+_RATIO_PER_SCORE = 0.55
+_MAX_DISTINCT_RATIO = 0.7
 _MAX_PEAK_RATIO = 0.95  # a match with a higher ratio is not believed, even if others confirm it
 
 
@@ -38,7 +42,8 @@ def certainty(score: Any, peak_ratio: Any) -> Any:
 
     The lower the score, the lower the peak ratio must be.
     """
-    allowed_ratio = np.where(score < _MIN_SCORE, 0, np.minimum(0.3 + 0.55 * score, 0.7))
+    allowed_ratio = np.minimum(_RATIO_AT_SCORE_0 + _RATIO_PER_SCORE * score, _MAX_DISTINCT_RATIO)
+    allowed_ratio = np.where(score < _MIN_SCORE, 0, allowed_ratio)
     return allowed_ratio - peak_ratio
 
 

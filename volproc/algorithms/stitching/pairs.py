@@ -22,7 +22,9 @@ _MAX_SEARCH_VOXELS = 8 * _SEARCH_VOXELS
 _MIN_HALVED_LENGTH = 32  # the coarsest search bins an axis once more only if it is this long
 _SUFFICIENT_CERTAINTY = 0.15  # above this, no other binning is tried
 _MIN_STRIDE = 4  # bins between patches
-_CLEARLY_MORE = 1.15  # times the information of the patches from an earlier shift
+# A later starting shift wins only if its patches have this many times the information of an earlier one's.
+# Information is the inverse of a displacement's variance: it is high where a patch has much texture.
+_CLEARLY_MORE = 1.15
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ def search_shift(a: LazyTile, b: LazyTile, low: Array, high: Array) -> Match | N
         if match is None:
             continue
         if is_plausible(match.score, match.peak_ratio):
+            # Dust lies at the same pixels of the camera in both tiles, so each is read at the other's pixels.
             a_in_other = partial(_read_bins, b, begin_a, bins)
             b_in_other = partial(_read_bins, a, begin_b, bins)
             if is_dust(binned_a, binned_b, match.shift, a_in_other, b_in_other):
@@ -77,6 +80,7 @@ def refine_match(a: LazyTile, b: LazyTile, match: Match) -> Match:
     whole_shift = _nearest_whole_shift(a, b, match.shift)
     in_a, in_b, bins = _read_overlap(a, b, whole_shift)
     rounding_error = (whole_shift - match.shift) / bins
+    # The displacement leads from a point in `a` to its match in `b`, so the shift of `b` is its opposite.
     displacement, information = refine_displacement(in_a, in_b, rounding_error)
     variance = np.linalg.inv(information + np.eye(len(a.shape))).diagonal()  # in bins
     return replace(

@@ -42,7 +42,7 @@ def _facts(path: str, opening: dict[str, Any]) -> dict[str, Any]:
         volume = vp.open(path, **opening)
     except Unfinished as unfinished:  # it has a manifest, but no array yet
         facts = {"path": unfinished.path}
-        manifest = Manifest.from_json(unfinished.record, unfinished.path)
+        manifest = Manifest.from_json(unfinished.manifest, unfinished.path)
     else:
         facts = _volume_facts(volume)
         manifest = volume.origin.open(volume.level).manifest()

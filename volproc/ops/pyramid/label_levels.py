@@ -122,4 +122,4 @@ def _reads_added_level(reader: Operation, adder: AddLevels) -> bool:
     # A stage may read another level than the operation was given, as that of `vp.resample` does.
     for stage in reader.stages():
         volumes += opened_by_path(stage.inputs)
-    return any(volume.source().level >= len(adder.own_levels()) for volume in volumes)
+    return any(volume.reader().level >= len(adder.own_levels()) for volume in volumes)

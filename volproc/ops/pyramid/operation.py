@@ -167,7 +167,7 @@ class Pyramid(Operation):
     def _level_0(self) -> Meta:
         """Return level 0 with the user's chunks, or else with chunks that suit those of the source."""
         meta = self.source.meta
-        block_step = self.output.step(meta)
+        block_step = self.output.block_multiple(meta)
         if block_step is None and meta.chunks is not None:
             # Slices are gathered into slabs if they fit, since flat chunks serve later operations badly.
             slab = _block_of_whole_chunks(meta, meta.chunks, at_least=_MIN_THICKNESS)

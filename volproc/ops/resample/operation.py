@@ -217,4 +217,6 @@ class Resample(VolumeOperation):
         target = replace(mapping.target, chunks=preferred_chunks, shards=None)
         # Blocks are large, because they are not aligned with the chunks that they read.
         voxels = int(MAX_READ_VOXELS / max(math.prod(widths), 1) / target.n_channels)
-        return default_block(target, step=self.output.step(target), voxels=max(voxels, _MIN_BLOCK_VOXELS))
+        return default_block(
+            target, step=self.output.block_multiple(target), voxels=max(voxels, _MIN_BLOCK_VOXELS)
+        )

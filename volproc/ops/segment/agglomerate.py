@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volproc.algorithms.segmentation.agglomeration import MAX_FRAGMENTS
-from volproc.algorithms.segmentation.fragments import Table
+from volproc.algorithms.segmentation.fragments import Columns
 from volproc.errors import VolprocError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
@@ -73,7 +73,7 @@ class Agglomerate(Stage):
         cut_off_ids = np.unique(lookup[fragments["cut"]])
         del fragments  # frees memory for the boxes
         boxes = self._object_boxes(offsets, lookup, len(sizes))
-        arrays: Table = {"offsets": offsets, "lookup": lookup, "boxes": boxes, "sizes": sizes}
+        arrays: Columns = {"offsets": offsets, "lookup": lookup, "boxes": boxes, "sizes": sizes}
         for name, array in arrays.items():
             block.defer(partial(self._save, name, array))
         return {"cut off": np.count_nonzero(cut_off_ids)}
@@ -82,12 +82,12 @@ class Agglomerate(Stage):
         with replacing(self.folder / f"{name}.npy") as file:
             np.save(file, array)
 
-    def _read_fragments(self) -> tuple[NDArray[np.int64], Table]:
+    def _read_fragments(self) -> tuple[NDArray[np.int64], Columns]:
         """Return the row at which each block's fragments start, and the table of all fragments."""
         grid = self._store.grid
         counts = np.zeros(grid.count + 1, np.int64)  # of block i's fragments, at position i + 1
 
-        def batches() -> Iterator[Table]:
+        def batches() -> Iterator[Columns]:
             total = 0
             for blocks, table in _batched_records(self._store.stage, list(_FRAGMENT_COLUMNS)):
                 np.add.at(counts, blocks + 1, 1)
@@ -101,7 +101,7 @@ class Agglomerate(Stage):
         fragments = concatenate(batches(), _FRAGMENT_COLUMNS)
         return counts.cumsum(), fragments
 
-    def _read_edges(self, offsets: NDArray[np.int64]) -> Iterator[Table]:
+    def _read_edges(self, offsets: NDArray[np.int64]) -> Iterator[Columns]:
         """Yield the edges in batches, with `a` and `b` as rows of the table of all fragments."""
         for blocks, table in _batched_records(self._faces):
             other_blocks = table.pop("block")
@@ -133,7 +133,7 @@ class Agglomerate(Stage):
 
 def _batched_records(
     stage: Stage, columns: Sequence[str] | None = None
-) -> Iterator[tuple[NDArray[np.int64], Table]]:
+) -> Iterator[tuple[NDArray[np.int64], Columns]]:
     """Yield the tables in a stage's records, many joined into one, with the block index of each row.
 
     By default, every entry of a record is taken for a column.

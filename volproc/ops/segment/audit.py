@@ -89,7 +89,7 @@ def audit(
     occupied = np.column_stack([times, zones.of(boxes)])
 
     min_size = operation.merge_rules().min_size
-    stored_labels = operation.volume().source()
+    stored_labels = operation.volume().reader()
     read_patch = segmenter.patch_reader()
     with segmenter.load_model(_run_statistics(operation, predict_folder, tell)) as label:
         for time, zone in _candidate_zones(zones, occupied, grid.times, _ZONES_PER_WINDOW * count, rng):

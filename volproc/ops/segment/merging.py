@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from volproc import checks
-from volproc.algorithms.segmentation.agglomeration import Links, agglomerate
-from volproc.algorithms.segmentation.fragments import Table, adjacencies
+from volproc.algorithms.segmentation.agglomeration import Adjacencies, agglomerate
+from volproc.algorithms.segmentation.fragments import Columns, adjacencies
 from volproc.errors import InputError
 from volproc.ops.segment.slabs import opposite
 
@@ -41,12 +41,11 @@ class MergeRules:
     min_size
         Merged objects of fewer voxels are dropped. The argument of `segment` can only raise it.
     exact
-        Whether each label within `overlap_width` of a block is sure to be part of one object of the whole
-        volume. Every overlap is then a perfect match.
+        True if a block never joins voxels that the whole volume keeps apart, up to `overlap_width` beyond its
+        faces. Every overlap is then a perfect match.
     joins_by_faces
-        Whether each voxel is foreground or not by its own value alone, and foreground voxels are connected
-        only by shared faces. Copies of a block's outer voxels then overlap the neighbour wherever they
-        connect to it, so they can serve as the halo, which need not be read.
+        True for a plain threshold whose objects are connected only by shared faces. The halo is then not
+        read, but filled with copies of the block's outer voxels.
     """
 
     overlap_width: tuple[int, ...]
@@ -56,11 +55,12 @@ class MergeRules:
     exact: bool = False
     joins_by_faces: bool = False
 
-    def edges(self, store: FragmentStore, block: Block) -> list[Table]:
+    def edges(self, store: FragmentStore, block: Block) -> list[Columns]:
         """Return tables of the edges from a block's fragments. Each edge is to be found by one block only.
 
-        All tables have the same columns, which hold numbers or flags. Fragment `a` of this block is linked to
-        fragment `b` of the block with the index `block`. The other columns are passed on to `solve`.
+        All tables have the same columns, which hold numbers or flags. Column "a" has a fragment of this
+        block, "b" a fragment of another, and "block" the index of that other block. All other columns are
+        passed on to `solve`; here they are those that `adjacencies` explains.
         """
         tables = []
         for direction, other in store.later_neighbours(block.index):
@@ -71,18 +71,24 @@ class MergeRules:
             tables.append(table | {"block": np.full(len(table["a"]), other)})
         return tables
 
-    def solve(self, fragments: Table, edges: Iterable[Table]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+    def solve(
+        self, fragments: Columns, edges: Iterable[Columns]
+    ) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         """Return the object id of each fragment, or 0 for none, and the number of voxels of each object.
 
-        `fragments` has the columns `size`, `seen` and `first` for the fragments of all blocks. Objects count
-        from 1 in the order of their `first` voxels. `edges` comes in batches, so that a solver can keep only
-        what it needs. In each batch, `a` and `b` are row numbers of `fragments`.
+        `fragments` has a row for each fragment of each block. Its columns are "size" (the voxels within the
+        block), "seen" (those within block and halo), and "first" (the raveled index of the first voxel).
+        Objects count from 1 in the order of their first voxels.
+
+        `edges` comes in batches, so that a solver can keep only what it needs. In each batch, "a" and "b" are
+        row numbers of `fragments`.
         """
         batches = (self._decide_joins(batch) for batch in edges)
         columns = concatenate(batches, {"a": np.int32, "b": np.int32, "overlap": np.uint8, "joins": bool})
-        seen = fragments["seen"] if self._blocks_may_disagree else None  # given this, slivers are dealt with
+        # With `seen`, a sliver that two blocks disagree about joins the object that it overlaps most.
+        seen = fragments["seen"] if self._blocks_may_disagree else None
         return agglomerate(
-            fragments["size"], fragments["first"], Links(**columns), seen=seen, min_size=self.min_size
+            fragments["size"], fragments["first"], Adjacencies(**columns), seen=seen, min_size=self.min_size
         )
 
     def edges_recipe(self) -> dict[str, Any]:
@@ -107,7 +113,7 @@ class MergeRules:
         """Whether an overlap can be an accident of two blocks that drew an object's outline differently."""
         return not self.joins_any_overlap and not self.exact
 
-    def _decide_joins(self, edges: Table) -> Table:
+    def _decide_joins(self, edges: Columns) -> Columns:
         """Return the edges with the column `joins`: whether the two fragments are one object."""
         if self.joins_any_overlap:
             return edges | {"joins": edges["touch"]}
@@ -135,7 +141,7 @@ def check_merge_options(rules: MergeRules, merge: Any, min_iou: Any, min_size: A
     }
 
 
-def concatenate(batches: Iterable[Table], dtypes: Mapping[str, DTypeLike]) -> Table:
+def concatenate(batches: Iterable[Columns], dtypes: Mapping[str, DTypeLike]) -> Columns:
     """Return one table with the columns that `dtypes` names. Each has at least that type, even if empty."""
     parts = {name: [np.empty(0, dtype)] for name, dtype in dtypes.items()}
     for batch in batches:

@@ -109,7 +109,7 @@ class Segmenter:
 
     def patch_reader(self) -> PatchReader:
         """Return a function from `(time, read_roi, write_roi)` to a patch, for use outside a run."""
-        reader = self.source.source()
+        reader = self.source.reader()
         mask = self.open_mask()
 
         def read_patch(time: int, read_roi: Roi, write_roi: Roi) -> Patch | None:

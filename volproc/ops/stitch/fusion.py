@@ -145,7 +145,7 @@ class Fusion(VolumeOperation):
         meta = self.mosaic().meta
         block = self._block
         if block is None:
-            multiple_of = self.output.step(meta) or _shape_like_chunks(meta)
+            multiple_of = self.output.block_multiple(meta) or _shape_like_chunks(meta)
             block = default_block(meta, None, multiple_of, _BLOCK_VOXELS // meta.n_channels)
         grid = Grid.over(meta, block)
         # The engine has this limit too, but here the likely cause is positions in the wrong unit.

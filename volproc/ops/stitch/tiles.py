@@ -219,7 +219,7 @@ class TileReader:
         return np.concatenate([first, second], axis)
 
     def _open(self, tile: int) -> Reader:
-        reader = self._volumes[tile].source()
+        reader = self._volumes[tile].reader()
         if reader.path is None:
             return reader
         # A reader keeps its file open for as long as it lives. A copy lives only while it is in the cache.

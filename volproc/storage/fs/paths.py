@@ -62,7 +62,7 @@ def name(path: str) -> str:
 
 
 def ancestors(path: str) -> list[str]:
-    """Return the folders that hold `path`, innermost first. A URL's host is one, the disk's root is not."""
+    """Return the folders that hold `path`, innermost first. They include s3://bucket, but not /."""
     folders = []
     folder = path.rpartition("/")[0]
     while folder and not folder.endswith(":/"):

@@ -81,8 +81,6 @@ FORMATS = (
     ),
 )
 
-SLICES = tuple(row.suffixes for row in FORMATS if row.holds_voxels)
-
 
 def by_suffix(path: str) -> Format | None:
     """Return the format that the end of `path` names, or None."""

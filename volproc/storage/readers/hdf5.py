@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from volproc.algorithms.boxes import Box
 from volproc.errors import InputError
 from volproc.storage.file_metadata import (
-    LISTED,
+    MOST_LISTED_IMAGES,
     ArrayLayout,
     FileMetadata,
     OpenOptions,
     interpret,
     parsing,
-    several_images,
+    several_images_error,
 )
 from volproc.storage.fs import paths
 from volproc.storage.fs.remote_file import open_file
@@ -76,7 +76,7 @@ class HDF5Reader(Reader):
     def fetch(self, handle: Any, index: Box) -> NDArray[Any]:
         with _opened(self._file) if handle is None else nullcontext(handle) as root:
             dataset = root[self._dataset_name]
-            self.require_shape(dataset.shape, dataset.dtype)
+            self.check_unchanged(dataset.shape, dataset.dtype)
             return dataset[index]
 
 
@@ -131,10 +131,10 @@ def _dataset_name(root: Any, file: str, image_name: str) -> str:
     else:
         names = _images_below(root)
     if found is None or not names:
-        listing = f"; it has {', '.join(names[:LISTED])}" if names else ""
+        listing = f"; it has {', '.join(names[:MOST_LISTED_IMAGES])}" if names else ""
         raise InputError(f"{file} has no dataset {image_name or 'with two axes or more'}{listing}")
     if len(names) > 1:
-        raise several_images(file, names)
+        raise several_images_error(file, names)
     return names[0]
 
 

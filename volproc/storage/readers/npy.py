@@ -33,5 +33,5 @@ class NumpyReader(Reader):
 
     def fetch(self, handle: str, index: Box) -> NDArray[Any]:
         array = np.load(handle, mmap_mode="r")
-        self.require_shape(array.shape, array.dtype)
+        self.check_unchanged(array.shape, array.dtype)
         return np.array(array[index])

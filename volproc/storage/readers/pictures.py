@@ -45,7 +45,7 @@ class PictureReader(Reader):
                 pixels = imagecodecs.png_decode(stream.read())
             else:
                 pixels = np.asarray(picture)
-        self.require_shape(pixels.shape, pixels.dtype)
+        self.check_unchanged(pixels.shape, pixels.dtype)
         return pixels
 
 

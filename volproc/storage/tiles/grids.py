@@ -19,7 +19,7 @@ from volproc.errors import InputError
 # The ways in which names label z, y and x, as regular expressions. They are tried in this order.
 _AXIS_LABELS = (("z", "y", "x"), ("z", "row|r", "column|col|c"))
 _COORDINATE_STEP = 10  # numbers in names that are all this far apart are stage coordinates, not indices
-_MAX_STEPS_PER_TILE = 1000  # numbers that leave more of an axis empty do not describe a grid
+_MAX_STEPS_PER_TILE = 1000  # names that imply more grid positions for each tile describe no grid
 
 
 def indices_from_grid(grid: Any, count: int) -> NDArray[Any]:

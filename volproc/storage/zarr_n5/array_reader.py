@@ -55,7 +55,7 @@ class ChunkedReader(Reader):
             if self.kind == "n5" or not str(error).startswith(_METADATA_REFUSED):
                 raise
             array = _open_with_zarr_python(self.location, metadata or node.array)
-        self.require_shape(array.shape, array.dtype)
+        self.check_unchanged(array.shape, array.dtype)
         return array
 
     def fetch(self, handle: Any, index: Box) -> NDArray[Any]:

@@ -22,7 +22,7 @@ _TOLERATED_VOXELS = 2**25  # ...unless the chunk is larger than this, when even 
 _MAX_CHUNK_BYTES = 2**31 - 64  # the limit of Blosc and of N5
 
 
-def step(meta: Meta, storage: Storage) -> Shape | None:
+def block_multiple(meta: Meta, storage: Storage) -> Shape | None:
     """Return the shape that a block must be a multiple of, or None if the user chose no chunks or shards."""
     if storage.shards is not None:
         return _chosen_shape("shards", storage.shards, meta)

@@ -128,9 +128,9 @@ class ImageOutput(Output):
             return None
         return [reader.meta for reader in images.open_node(image, OpenOptions(recalibrated=True))]
 
-    def step(self, meta: Meta) -> tuple[int, ...] | None:
+    def block_multiple(self, meta: Meta) -> tuple[int, ...] | None:
         """Return the shape that a block must be a multiple of, or None if any block will do."""
-        return chunking.step(meta, self.storage)
+        return chunking.block_multiple(meta, self.storage)
 
     def fit(self, meta: Meta, block: Sequence[int]) -> Meta:
         """Return `meta` as it will be stored, with chunks and shards that no two blocks share."""

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from volproc.errors import InputError
 from volproc.storage.file_metadata import (
-    LISTED,
+    MOST_LISTED_IMAGES,
     FileMetadata,
     OpenOptions,
     coarser,
     interpret,
     parsing,
-    several_images,
+    several_images_error,
 )
 from volproc.storage.fs import paths
 from volproc.storage.meta import Meta
@@ -31,12 +31,12 @@ _MAX_SEARCH_DEPTH = 5  # of the groups in which images are looked for
 
 
 class Unfinished(InputError):
-    """The output at `path` has been begun, but has no array to open yet. `record` is its manifest as JSON."""
+    """The output at `path` has been begun, but has no array to open yet. `manifest` is its JSON."""
 
-    def __init__(self, path: str, record: Json) -> None:
-        super().__init__(path, record)
+    def __init__(self, path: str, manifest: Json) -> None:
+        super().__init__(path, manifest)
         self.path = path
-        self.record = record
+        self.manifest = manifest
 
     def __str__(self) -> str:
         return f"{self.path} is unfinished; continue it with vp.run or `volproc resume`"
@@ -103,11 +103,11 @@ def open_node(node: Node, options: OpenOptions) -> list[Reader]:
         return _open_levels(node, names, 0, options)
 
     _require_finished(node, MANIFEST_KEY)
-    found = list(itertools.islice(_images_below(node), LISTED + 1))
+    found = list(itertools.islice(_images_below(node), MOST_LISTED_IMAGES + 1))
     if not found:
         raise InputError(f"{node.path} is a group with no image in it that volproc can find")
     if len(found) > 1:
-        raise several_images(node.path, [image.path.removeprefix(f"{node.path}/") for image in found])
+        raise several_images_error(node.path, [image.path.removeprefix(f"{node.path}/") for image in found])
     return open_node(found[0], options)
 
 
@@ -258,7 +258,7 @@ def _member_names(group: Node) -> list[str]:
         return [str(name) for name in attributes["labels"]]
     if "bioformats2raw.layout" in attributes and paths.is_remote(group.path):
         # Its series are named 0, 1 and so on.
-        series = map(str, range(LISTED + 1))
+        series = map(str, range(MOST_LISTED_IMAGES + 1))
         return list(itertools.takewhile(lambda name: nodes.read_node(f"{group.path}/{name}"), series))
     return sorted(paths.entries(group.path), key=paths.natural_key)
 

@@ -122,7 +122,7 @@ def _busiest_block(source: Volume, grid: Grid, wanted: NDArray[np.intp]) -> int 
 
     level = small_levels[0]
     shape = level.meta.spatial_shape
-    channels = read_region(level.source(), 0, Roi((0,) * len(shape), shape)).astype(np.float32)
+    channels = read_region(level.reader(), 0, Roi((0,) * len(shape), shape)).astype(np.float32)
     overview = np.nan_to_num(channels, posinf=0, neginf=0).reshape(-1, *shape).sum(axis=0)
 
     cells = []  # along each axis: the block that holds the centre of each coarse voxel
