@@ -3,7 +3,7 @@ import tempfile
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import volproc as vp
@@ -47,6 +47,8 @@ def test_blocks_agree_with_the_whole_array(tmp_path_factory, method, case):
     shape, sizes, shifts, lengths = case
     data = noise(shape, float) % 5
     centres = [at + np.arange(n) * size for at, n, size in zip(shifts, lengths, sizes, strict=True)]
+    # A target with no voxel inside the source is refused.
+    assume(all(((at >= -0.5) & (at < n - 0.5)).any() for at, n in zip(centres, shape, strict=True)))
     if method in ("mean", "mode"):
         expected = np.nan_to_num(resampled.by_area(data, centres, sizes, method), nan=-1)
     else:
