@@ -184,3 +184,12 @@ def test_bad_input_is_refused_before_any_work(tmp_path, labels, name, intensity,
     with pytest.raises(vp.InputError, match=message):
         run(vp.measure(labels, tmp_path / name, intensity=intensity))
     assert not list(tmp_path.iterdir())
+
+
+def test_an_axis_of_length_one_has_no_border(tmp_path):
+    labels = np.zeros((1, 32, 32), np.uint8)
+    labels[0, 10:20, 10:20] = 1
+    labels[0, 28:, 5:9] = 2
+    table = vp.measure(vp.open(labels, axes="zyx"), tmp_path / "plane.csv")
+    vp.run(table, workers=0, progress=False)
+    assert table.read().touches_border.tolist() == [False, True]

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from volproc.engine.workfolder import ledgers
 from volproc.engine.workfolder.locate import Location, locate
+from volproc.errors import VolprocError
 from volproc.graph.grid import Grid
+from volproc.graph.lineage.walk import Lineage, lineage_of, redone_inputs
 from volproc.ledger import DONE, FAILED, Ledger, Row
+
+log = logging.getLogger("volproc")
 
 MOST_FAILURES = 100  # that are listed for each stage
 # The rate is taken over the shortest of these periods, in seconds, that holds enough finished blocks.
@@ -105,19 +110,57 @@ class Status:
     running: bool
     stages: list[StageReport]
     findings: list[str]
+    operation: str
+    inputs: list[dict[str, str]]  # the `name`, `path` and `state` of each
+    out_of_date: bool
+    redone: list[str]  # the paths of the inputs, near or far, that have been redone since
+    upstream: list[Status] = field(default_factory=list)  # the outputs that lead to this one, nearest first
 
 
 def status(out: str | os.PathLike[str], db: str | None = None, workdir: str | None = None) -> Status:
-    """Read how far the output at `out` is, during a run or after it."""
+    """Read how far the output at `out` is, and those that lead to it, during a run or after it."""
     locations = locate(out, workdir)
+    lineage = lineage_of([location.stored for location in locations], workdir)
+    upstream = []
+    for earlier in locate_upstream(locations, lineage, workdir):
+        try:
+            upstream.append(_status_of(earlier, lineage, db))
+        except VolprocError as error:
+            log.warning("the progress of %s cannot be read: %s", earlier[0].path, error)
+    return replace(_status_of(locations, lineage, db), upstream=upstream)
+
+
+def locate_upstream(locations: list[Location], lineage: Lineage, workdir: str | None) -> list[list[Location]]:
+    """Return what `locate` finds at each path of `lineage`, other than the path of `locations`."""
+    workdirs = {stored.path: workdir or stored.manifest.workdir for stored in lineage}
+    del workdirs[locations[0].path]
+    upstream = []
+    for path, its_workdir in workdirs.items():
+        try:
+            upstream.append(locate(path, its_workdir))
+        except VolprocError as error:
+            log.warning("%s is left out: %s", path, error)
+    return upstream
+
+
+def _status_of(locations: list[Location], lineage: Lineage, db: str | None) -> Status:
+    path = locations[0].path
+    results = [stored for stored in lineage if stored.path == path]
+    # Levels that were added in place have their own image as an input, which goes without saying.
+    sources = [source for stored in results for source in lineage[stored] if source.path != path]
+    redone = redone_inputs(lineage, results)
     finished = [location for location in locations if location.manifest.complete]
     unfinished = [location for location in locations if not location.manifest.complete]
     return Status(
-        path=locations[0].path,
+        path=path,
         complete=not unfinished,
         running=any(location.folder.is_locked() for location in unfinished),
         stages=[report for location in locations for report in stage_reports(location, db)],
         findings=[finding for location in finished for finding in location.manifest.findings],
+        operation=locations[0].manifest.operation,
+        inputs=[{"name": source.name, "path": source.path, "state": source.state} for source in sources],
+        out_of_date=bool(redone),
+        redone=redone,
     )
 
 

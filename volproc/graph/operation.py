@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from volproc.errors import InputError, StaleOutput
 from volproc.graph import run_state
+from volproc.graph.lineage.reading import only_inputs_were_redone
 from volproc.graph.recipe.comparison import differences
 from volproc.graph.recipe.description import describe
 from volproc.graph.result import Result
@@ -195,8 +196,9 @@ class Operation(ABC):
         stored.require_complete(self.path)
         if self.manifest is not None and self.manifest.identity() == stored.identity():
             return
-        changes = differences(stored.recipe or {}, self.recipe(self.stages()))
-        if changes:
+        recipe = self.recipe(self.stages())
+        changes = differences(stored.recipe or {}, recipe)
+        if changes and not only_inputs_were_redone(self.path, stored, recipe, self.inputs):
             raise StaleOutput(f"{self.path} was made by another recipe: {'; '.join(changes)}")
         self.remember_finished(stored)
 

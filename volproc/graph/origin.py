@@ -1,7 +1,7 @@
 """Origins: where the levels of a volume come from, which is either an input or an output.
 
-Both kinds have the same members: `path`, `operation`, `output`, and the methods `levels`, `open` and
-`identity`.
+Both kinds have the same members: `path`, `operation`, `output`, and the methods `levels`, `open`,
+`identity` and `output_id`.
 """
 
 from __future__ import annotations
@@ -43,6 +43,11 @@ class InputOrigin:
         if (self, level) not in taken:
             taken[self, level] = self._take_identity(level)
         return dict(taken[self, level])
+
+    def output_id(self, level: int) -> dict[str, Any] | None:
+        """Return the id and revision of one level, or None if volproc did not make it."""
+        manifest = self._readers[level].manifest()
+        return None if manifest is None else manifest.identity()
 
     def changed(self) -> bool:
         """Return whether a stored level differs from when the current run took its identity."""
@@ -131,6 +136,11 @@ class OutputOrigin:
         if self.base is not None and level < len(self.base.levels()):
             return self.base.identity(level)
         return self.operation.output_id() | {"level": level}
+
+    def output_id(self, level: int) -> dict[str, Any] | None:
+        if self.base is not None and level < len(self.base.levels()):
+            return self.base.output_id(level)
+        return self.operation.output_id()
 
 
 Origin = InputOrigin | OutputOrigin

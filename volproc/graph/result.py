@@ -9,6 +9,8 @@ from typing import Any, Protocol
 class Producer(Protocol):
     """The methods of `Operation` that a result calls. Operations import results, not the reverse."""
 
+    @property
+    def workdir(self) -> str | None: ...
     def output_id(self) -> dict[str, Any]: ...
     def shape_is_known(self) -> bool: ...
     def is_finished(self) -> bool: ...
@@ -31,6 +33,10 @@ class Result(ABC):
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """Return what stands for the result in the recipe of an operation that reads it."""
+
+    def output_id(self) -> dict[str, Any] | None:
+        """Return the id and revision of the result, or None if volproc does not make it. This is cheap."""
+        return None if self.operation is None else self.operation.output_id()
 
     def stores(self) -> list[str]:
         """Return the paths that reading the result reads. No output may replace one of them."""

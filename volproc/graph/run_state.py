@@ -34,6 +34,7 @@ class RunState:
 
 _current: ContextVar[RunState | None] = ContextVar("run_state", default=None)
 _of_this_worker: RunState | None = None
+_runs_ended = 0
 
 
 def current() -> RunState:
@@ -44,11 +45,18 @@ def current() -> RunState:
 @contextmanager
 def activate(state: RunState) -> Iterator[RunState]:
     """Make `state` current in this thread, until the `with` block ends."""
+    global _runs_ended
     token = _current.set(state)
     try:
         yield state
     finally:
         _current.reset(token)
+        _runs_ended += 1
+
+
+def runs_ended() -> int:
+    """Return a number that grows whenever a run ends in this process, and so may have changed outputs."""
+    return _runs_ended
 
 
 def activate_for_process(state: RunState) -> None:

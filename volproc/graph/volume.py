@@ -15,6 +15,7 @@ from volproc import checks
 from volproc.algorithms.boxes import shape_of
 from volproc.errors import InputError
 from volproc.graph.indexing import split_index
+from volproc.graph.lineage.reading import warn_if_out_of_date
 from volproc.graph.origin import InputOrigin, Origin, OutputOrigin
 from volproc.graph.result import Producer, Result
 from volproc.graph.view import View, ViewReader
@@ -23,6 +24,7 @@ from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 from volproc.storage.reader import Reader
 from volproc.storage.readers.opening import open_levels
+from volproc.storage.zarr_n5.array_reader import ChunkedReader
 from volproc.storage.zarr_n5.image_output import ImageOutput
 
 
@@ -93,6 +95,8 @@ class Volume(Result):
     def read(self) -> NDArray[Any]:
         """Read all voxels into memory. For an unfinished result, this is an error.
 
+        If the inputs of a result have been redone since it was made, reading it logs a warning.
+
         Returns
         -------
         numpy.ndarray
@@ -100,8 +104,7 @@ class Volume(Result):
         return self[...]
 
     def __getitem__(self, key: Any) -> NDArray[Any]:
-        self.require_finished()
-        reader = self.reader()
+        reader = self._finished_reader()
         box, index_into_box = split_index(key, reader.meta.shape)
         shape = shape_of(box)
         data = np.empty(shape, reader.meta.dtype) if 0 in shape else reader.read(box)
@@ -118,10 +121,10 @@ class Volume(Result):
         list of tuple of slice
             For each object in the order of the ids, one slice for each axis.
         """
-        self.require_finished()
+        reader = self._finished_reader()
         is_cropped = any(view.roi is not None or view.time is not None for view in self.views)
         table = None
-        if self.path and self.reader().level == 0 and not is_cropped:
+        if self.path and reader.level == 0 and not is_cropped:
             table = ImageOutput.at(self.path).read_table("boxes")
         if table is None:
             raise InputError(
@@ -137,8 +140,7 @@ class Volume(Result):
         -------
         funlib.persistence.Array
         """
-        self.require_finished()
-        return to_funlib(self.reader())
+        return to_funlib(self._finished_reader())
 
     def like(
         self,
@@ -232,6 +234,9 @@ class Volume(Result):
                 identity[key] = value
         return identity
 
+    def output_id(self) -> dict[str, Any] | None:
+        return self.origin.output_id(self.level)
+
     def require_finished(self) -> None:
         if self.operation is not None:
             self.operation.require_finished()
@@ -249,6 +254,18 @@ class Volume(Result):
         if isinstance(self.origin, InputOrigin):
             return self.origin.changed()
         return super().changed()
+
+    def _finished_reader(self) -> Reader:
+        """Return a reader for the user. Raise if the volume is unfinished, and warn if it is out of date."""
+        self.require_finished()
+        if self.operation is None:
+            stored = self.origin.open(self.level)
+            if isinstance(stored, ChunkedReader):  # volproc writes no other format
+                warn_if_out_of_date(self, self.origin, stored.level)
+        elif warn_if_out_of_date(self, self.origin, self.level):
+            # The operation would plan the shape from its new inputs, so ask the store instead.
+            return Volume(InputOrigin(open_levels(self.path)), self.level, self.views).reader()
+        return self.reader()
 
     def _levels_like(self, dtype: DTypeLike | None, channels: int | None, labels: bool | None) -> list[Meta]:
         return [derived_meta(self.meta, dtype, channels, labels)]

@@ -59,7 +59,7 @@ def map_blocks(
         and has a leading channel axis only if there are several channels. If `fn` has a parameter `crop`,
         it also gets the spatial slices of the volume that the array covers.
     kwargs : dict, optional
-        Keyword arguments for `fn`.
+        Keyword arguments for `fn`. A `Volume` among them is an input, and is computed first.
     halo : int or sequence of int, default 0
         The voxels of context that are added on each side of a block. If this is at least as far as `fn`
         looks, the result is the same as that of `fn` on the whole volume.
@@ -141,7 +141,7 @@ class MapBlocks(VolumeOperation):
         version: object,
     ) -> None:
         # List every volume that is read, so that a run makes it first, and never overwrites it.
-        super().__init__(out, storage, {"source": source, "mask": mask})
+        super().__init__(out, storage, {"source": source, "mask": mask, **function.inputs()})
         self.source = source
         self.function = function
         self.halo = halo

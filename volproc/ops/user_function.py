@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from volproc.algorithms.boxes import Box, shape_of
 from volproc.errors import InputError, VolprocError
+from volproc.graph.volume import Volume
 
 
 class UserFunction:
@@ -63,5 +64,20 @@ class UserFunction:
             recipe["kwargs"] = self.kwargs
         return recipe
 
+    def inputs(self) -> dict[str, Volume]:
+        """Return the volumes among the keyword arguments, named as inputs of an operation."""
+        volumes = _volumes_in(self.kwargs, seen=set())
+        return {f"kwargs {number} of {self.role}": volume for number, volume in enumerate(volumes, 1)}
+
     def _keywords(self, crop: Box) -> dict[str, Any]:
         return self.kwargs | {"crop": crop} if self._takes_crop else self.kwargs
+
+
+def _volumes_in(value: Any, seen: set[int]) -> Iterator[Volume]:
+    """Yield `value` if it is a volume, or else the volumes in its lists and dicts, at any depth."""
+    if isinstance(value, Volume):
+        yield value
+    elif isinstance(value, dict | list | tuple | set | frozenset) and id(value) not in seen:
+        seen.add(id(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _volumes_in(item, seen)

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from volproc.engine.status import stage_reports, stage_summaries
+from volproc.engine.status import locate_upstream, stage_reports, stage_summaries
 from volproc.engine.workfolder import ledgers, saved_plan
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.engine.workfolder.locate import Location, locate
 from volproc.engine.workfolder.saved_plan import SavedPlan
 from volproc.errors import InputError, VolprocError
+from volproc.graph.lineage.walk import lineage_of, out_of_date_message, redone_inputs
 from volproc.graph.volume import Volume, open
 from volproc.ops.stitch.layout import Layout
 from volproc.report import figures
@@ -46,7 +47,12 @@ def write_page(
     path = Path(os.path.abspath(page)) if page else _default_path(locations[0])
     if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir():
         raise InputError(f"the page must be an .html file in a folder that exists, not {path}")
-    sections = [_section(location, db, load_plan) for location in _with_inputs(locations, workdir, set())]
+    lineage = lineage_of([location.stored for location in locations], workdir)
+    sections = []
+    for location in itertools.chain(locations, *locate_upstream(locations, lineage, workdir)):
+        redone = redone_inputs(lineage, [location.stored]) if location.stored in lineage else []
+        out_of_date = out_of_date_message(location.path, redone) if redone else None
+        sections.append(_section(location, db, load_plan) | {"out_of_date": out_of_date})
     text = _template().render(title=Path(locations[0].path).name, sections=sections, version=VERSION)
     write_bytes(path, text.encode(errors="replace"))
     return path
@@ -66,16 +72,6 @@ def _default_path(location: Location) -> Path:
         return location.folder.path / "report.html"
     inner_path = location.path.removeprefix(container).replace("/", ".")
     return Path(f"{container}{inner_path}.report.html")
-
-
-def _with_inputs(locations: list[Location], workdir: str | None, seen: set[str]) -> Iterator[Location]:
-    """Yield `locations`, and then each output of volproc that they were made from, once."""
-    seen.add(locations[0].path)
-    yield from locations
-    for path in locations[0].manifest.inputs.values():
-        if path is not None and path not in seen:
-            with contextlib.suppress(InputError):  # an input that volproc did not make
-                yield from _with_inputs(locate(path, workdir), workdir, seen)
 
 
 def _section(location: Location, db: str | None, load_plan: PlanLoader) -> dict[str, Any]:

@@ -30,7 +30,10 @@ class Manifest:
     recipe: Recipe | None = None  # None until the shapes of the inputs are known
     # For each stage, a token that names its ledger rows and its folder. A redone stage gets a new one.
     tokens: dict[str, str] = field(default_factory=dict)
-    inputs: dict[str, str | None] = field(default_factory=dict)  # their paths, for people; never compared
+    inputs: dict[str, str | None] = field(default_factory=dict)  # their paths; no part of the recipe
+    # The id and revision of each tile, and of each volume among kwargs. A recipe may hold only their digest.
+    input_ids: dict[str, dict[str, Any]] = field(default_factory=dict)
+    made_at: str | None = None  # the path of the first output, when `inputs` was written
     kept: list[str] = field(default_factory=list)  # the changes that were accepted with on_change="keep"
     findings: list[str] = field(default_factory=list)
     workdir: str | None = None

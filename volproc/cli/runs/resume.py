@@ -8,7 +8,7 @@ import os
 import click
 
 from volproc.cli.running import Runner, run_options
-from volproc.errors import InputError
+from volproc.errors import InputError, StaleOutput
 
 
 @click.command()
@@ -22,9 +22,19 @@ def resume(out: str, runner: Runner) -> None:
     from volproc.cli.replay import repeat_command
     from volproc.engine.workfolder import saved_plan, settings
     from volproc.engine.workfolder.locate import locate
+    from volproc.graph.lineage.walk import lineage_of, out_of_date_message, redone_inputs
 
-    locations = locate(out, runner.flags.get("workdir"))
+    workdir = runner.flags.get("workdir")
+    locations = locate(out, workdir)
     unfinished = [location for location in locations if not location.manifest.complete]
+    results = [location.stored for location in locations]
+    redone = redone_inputs(lineage_of(results, workdir, only_compared=True), results)
+    if redone:
+        message = out_of_date_message(locations[0].path, redone)
+        if not unfinished:
+            # The saved plan may hold the old settings of the inputs, so repeating it could undo the new ones.
+            raise StaleOutput(message)
+        click.echo(message, err=True)
     if not unfinished:
         click.echo(f"nothing to do: {locations[0].path} is finished", err=True)
         return

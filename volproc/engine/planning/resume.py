@@ -13,6 +13,7 @@ from volproc.engine.workfolder import ledgers
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.errors import InputError, StaleOutput
 from volproc.graph import run_state
+from volproc.graph.lineage.versions import listed_input_ids
 from volproc.graph.operation import Operation
 from volproc.graph.recipe.comparison import differences
 from volproc.graph.stage import Stage
@@ -92,7 +93,7 @@ def decide(operation: Operation, policy: Policy) -> Decision:
     state = run_state.current()
     stored, workdir = _find_stored(operation, policy.workdir)
     input_paths = {name: result.path for name, result in operation.inputs.items()}
-    manifest = Manifest(operation.name, inputs=input_paths, workdir=workdir)
+    manifest = Manifest(operation.name, inputs=input_paths, made_at=operation.path, workdir=workdir)
     operation.remember_workdir(workdir)
     state.workdirs[operation] = workdir
     state.manifests[operation] = manifest
@@ -124,7 +125,8 @@ def decide(operation: Operation, policy: Policy) -> Decision:
 def with_recipe(manifest: Manifest, operation: Operation, stages: Sequence[Stage]) -> Manifest:
     """Return `manifest` with the recipe of `stages`, and a new token for each."""
     tokens = {stage.name: new_token() for stage in stages}
-    return replace(manifest, recipe=operation.recipe(stages), tokens=tokens)
+    input_ids = listed_input_ids(operation.inputs)
+    return replace(manifest, recipe=operation.recipe(stages), tokens=tokens, input_ids=input_ids)
 
 
 def _find_stored(operation: Operation, given_workdir: str | None) -> tuple[Manifest | None, str | None]:
@@ -169,6 +171,7 @@ def _compare(decision: Decision, stored: Manifest, policy: Policy) -> Decision:
         if new.recipe is None or _block_geometry(stored.recipe or {}) != _block_geometry(new.recipe):
             raise _stale(path, changes, "Blocks cannot be kept across this change: use overwrite=True")
         stored = replace(stored, recipe=new.recipe, kept=[*stored.kept, *changes])
+        stored = replace(stored, inputs=new.inputs, input_ids=new.input_ids, made_at=new.made_at)
         decision.notes.append(f"{path} keeps blocks that were made by another recipe: {_listed(changes)}")
         if stored.complete:
             return replace(decision, manifest=stored)

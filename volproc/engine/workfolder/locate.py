@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.errors import InputError
+from volproc.graph.lineage.sources import Stored
+from volproc.storage.fs import paths
 from volproc.storage.manifest import Manifest
 from volproc.storage.output import FileOutput, Output
+from volproc.storage.zarr_n5 import nodes
 from volproc.storage.zarr_n5.added_levels import AddedLevels
 from volproc.storage.zarr_n5.image_output import ImageOutput
+from volproc.storage.zarr_n5.manifests import LEVELS_MANIFEST_KEY, MANIFEST_KEY
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,10 @@ class Location:
     manifest: Manifest
     folder: WorkFolder
     in_place: bool  # true if it is the levels that were added to the image at `path`
+
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.path, self.manifest.id, self.manifest)
 
 
 def locate(out: str | os.PathLike[str], workdir: str | None = None) -> list[Location]:
@@ -39,6 +49,36 @@ def locate(out: str | os.PathLike[str], workdir: str | None = None) -> list[Loca
     if outputs[0].exists():
         raise InputError(f"{outputs[0].path} was not made by volproc")
     raise InputError(f"{outputs[0].path} does not exist, and no run has begun it")
+
+
+def is_folder_of_outputs(path: str) -> bool:
+    """Return whether `path` is a local folder that is no output itself, and so may hold some."""
+    return os.path.isdir(path) and not _has_manifest(nodes.read_node(path))
+
+
+def outputs_in(folder: str, workdir: str | None) -> Iterator[str]:
+    """Yield the path of each output in a local folder, at any depth. Work folders and arrays are skipped."""
+    # A table or layout that is not written yet has only its work folder.
+    names = {name.removesuffix(".volproc") for name in paths.entries(folder)}
+    for name in sorted(names - {""}, key=paths.natural_key):
+        path = os.path.join(folder, name)
+        try:
+            if not os.path.isdir(path):
+                if FileOutput(path).read_manifest(workdir) is not None:
+                    yield path
+                continue
+            node = nodes.read_node(path)
+            if _has_manifest(node):
+                yield path
+            is_array = node is not None and node.array is not None
+            if not is_array and not os.path.islink(path):
+                yield from outputs_in(path, workdir)
+        except (InputError, OSError) as error:
+            logging.getLogger("volproc").warning("%s is left out: %s", path, error)
+
+
+def _has_manifest(node: nodes.Node | None) -> bool:
+    return node is not None and any(key in node.attributes for key in (MANIFEST_KEY, LEVELS_MANIFEST_KEY))
 
 
 def _possible_outputs(out: str | os.PathLike[str]) -> list[Output]:

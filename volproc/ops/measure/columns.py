@@ -25,7 +25,8 @@ def table_columns(tally: Tally, labels: Meta, intensity: Meta | None) -> dict[st
         for number, axis in enumerate(labels.spatial_axes):
             columns[f"{name}_{axis}"] = positions[:, number]
     reaches_face = (tally["start"] == 0) | (tally["stop"] == labels.spatial_shape)
-    columns["touches_border"] = reaches_face.any(axis=1)
+    has_border = np.greater(labels.spatial_shape, 1)  # or else every object of a single plane would touch it
+    columns["touches_border"] = (reaches_face & has_border).any(axis=1)
     if "t" in labels.axes:
         columns["t"] = tally["t"]
     if intensity is not None:

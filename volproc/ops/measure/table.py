@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volproc.errors import InputError
+from volproc.graph.lineage.reading import warn_if_out_of_date
 from volproc.graph.operation import Operation
 from volproc.graph.result import Result
 from volproc.storage.output import FileOutput
@@ -79,6 +80,8 @@ class Table(Result):
     def read(self) -> pd.DataFrame:
         """Read the whole table. Reading never computes, so this raises if the table is unfinished.
 
+        If its inputs have been redone since it was made, this logs a warning and returns the old rows.
+
         Returns
         -------
         pandas.DataFrame
@@ -88,10 +91,12 @@ class Table(Result):
         from pyarrow import csv, parquet
 
         self.require_finished()
-        if not _is_csv(self.path):
-            return parquet.read_table(self.path).to_pandas()
-        types = {name: pa.from_numpy_dtype(dtype) for name, dtype in self._column_types().items()}
-        return csv.read_csv(self.path, convert_options=csv.ConvertOptions(column_types=types)).to_pandas()
+        warn_if_out_of_date(self, self)
+        with pa.OSFile(os.fsencode(self.path)) as file:  # as bytes, since the path need not be UTF-8
+            if not _is_csv(self.path):
+                return parquet.read_table(file).to_pandas()
+            types = {name: pa.from_numpy_dtype(dtype) for name, dtype in self._column_types().items()}
+            return csv.read_csv(file, convert_options=csv.ConvertOptions(column_types=types)).to_pandas()
 
     def __repr__(self) -> str:
         return f"<Table {self.path}>"

@@ -70,6 +70,7 @@ def segment(
         A mask of any resolution. The output is 0 where the mask is 0, and blocks outside it are not read.
     preprocess : list, optional
         Functions, or ``(function, kwargs)`` pairs, that are applied in turn to each block with its halo.
+        A `Volume` among the kwargs is an input, and is computed first.
     merge : {"best", "any"}, optional
         "best" joins two fragments across a face if each is the other's best match. "any" joins fragments
         that share a voxel. The default is "any" for `Threshold`, and otherwise "best".
@@ -124,7 +125,7 @@ class Segmentation(VolumeOperation):
         merge_options: dict[str, Any],
         needs: str | None,
     ) -> None:
-        super().__init__(out, storage, {"source": segmenter.source, "mask": segmenter.mask})
+        super().__init__(out, storage, segmenter.inputs())
         self.segmenter = segmenter
         self._block = block
         self._merge_options = merge_options

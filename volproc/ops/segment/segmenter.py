@@ -14,7 +14,7 @@ from volproc import checks
 from volproc.algorithms.boxes import box_of
 from volproc.errors import InputError, VolprocError
 from volproc.graph.block import read_region
-from volproc.graph.volume import open
+from volproc.graph.volume import Volume, open
 from volproc.ops.mask import Mask
 from volproc.ops.segment.merging import MergeRules
 from volproc.ops.segment.models.base import LabelFunction, Model, ModelContext
@@ -56,6 +56,13 @@ class Segmenter:
         channels = None if self.preprocess else meta.n_channels
         self.model.check(meta.spatial_shape, channels, self.source)
         self.open_mask()  # raises if the mask does not fit the source
+
+    def inputs(self) -> dict[str, Volume | None]:
+        """Return by name all volumes that are read."""
+        inputs = {"source": self.source, "mask": self.mask}
+        for step in self.preprocess:
+            inputs |= step.inputs()
+        return inputs
 
     def merge_rules(self) -> MergeRules:
         """Return the model's own rules for this source and halo."""

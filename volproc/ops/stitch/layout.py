@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from volproc import checks
 from volproc.errors import InputError, StaleOutput
+from volproc.graph.lineage.reading import warn_if_out_of_date
 from volproc.graph.result import Result
 from volproc.ops.stitch.layout_file import LayoutFile
 from volproc.storage.fs.atomic import file_digest, write_bytes
@@ -207,6 +208,7 @@ class Layout(Result):
 
     def _finished_file(self) -> LayoutFile:
         self.require_finished()
+        warn_if_out_of_date(self, self)
         return self.read_file()
 
     def __getstate__(self) -> dict[str, Any]:

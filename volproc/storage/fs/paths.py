@@ -52,6 +52,21 @@ def absolute(source: str | os.PathLike[str]) -> str:
     return f"{url.scheme}://{address}".rstrip("/")
 
 
+def require_fit_for_volume(path: str) -> None:
+    """Refuse a path that tensorstore cannot write to. Other files, such as tables, may have any name."""
+    if "\\" in path and not is_remote(path):  # tensorstore would take it for a slash
+        raise InputError(
+            f"the path of a volume cannot hold a backslash, as {path} does; choose another output"
+        )
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        raise InputError(
+            f"the path of a volume must be UTF-8, but {shown} is not; choose another output"
+        ) from None
+
+
 def is_remote(path: str) -> bool:
     return "://" in path
 

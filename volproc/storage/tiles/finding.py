@@ -46,9 +46,12 @@ def suggest_position_file(folder: str) -> str | None:
 def _list_entries(path: str) -> list[str]:
     """Return the paths of everything in a folder, or of everything that matches a pattern."""
     if not paths.is_remote(path) and not os.path.exists(path):
-        matches = glob.glob(path)
+        # The folders that exist may have brackets in their names, which are no wildcards.
+        existing = next(filter(os.path.isdir, paths.ancestors(path)), "")
+        pattern = path.removeprefix(existing)
+        matches = glob.glob(glob.escape(existing) + pattern)
         if not matches:
-            problem = "matches nothing" if glob.has_magic(path) else "does not exist"
+            problem = "matches nothing" if glob.has_magic(pattern) else "does not exist"
             raise InputError(f"{path} {problem}")
         return matches
     if os.path.isfile(path) or _is_zarr_or_n5_image(path):

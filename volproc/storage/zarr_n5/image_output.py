@@ -102,6 +102,7 @@ class ImageOutput(Output):
             raise InputError(f"{self.path} can only be read; write to a folder, s3:// or gs://")
         if self.path.lower().endswith(_READ_ONLY_SUFFIXES):
             raise InputError(f"volproc writes Zarr and N5, not {self.path}; name the output NAME.ome.zarr")
+        paths.require_fit_for_volume(self.path)
         containers.check_safe_to_overwrite(self.path, inputs)
         if self.storage.shards is not None and self.kind != "zarr3":
             store = "N5" if self.kind == "n5" else "Zarr 2"

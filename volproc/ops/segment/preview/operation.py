@@ -156,9 +156,8 @@ def _unstarted_segmentation(source: Any, model: Any, options: dict[str, Any]) ->
     unused_path = Path(tempfile.gettempdir(), f"{uuid.uuid4().hex}.ome.zarr")
     operation = segment(source, unused_path, model=model, **options).operation
     assert isinstance(operation, Segmentation)
-    for volume in (operation.segmenter.source, operation.segmenter.mask):
-        if volume is not None:
-            volume.require_finished()
+    for volume in operation.inputs.values():
+        volume.require_finished()
     return operation
 
 
