@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 _MINUTES_IN_A_DAY = 24 * 60
+_MOST_LISTED = 6
 
 
 def duration(seconds: float) -> str:
@@ -32,3 +33,11 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """Return one line for each row of a table, with its columns lined up."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def listed(items: Sequence[str], separator: str = ", ") -> str:
+    """Return the first few items, and how many more there are."""
+    text = separator.join(items[:_MOST_LISTED])
+    if len(items) > _MOST_LISTED:
+        text += f"{separator}and {len(items) - _MOST_LISTED:,} more"
+    return text

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from volproc.engine.planning.dag import check_distinct_outputs, ordered
+from volproc.engine.planning.replacing import check_replacements, deleted_paths, notes_on_kept
 from volproc.engine.planning.resources import WORKER_MEMORY
 from volproc.engine.planning.resume import Decision, Policy, decide
 from volproc.engine.workfolder import ledgers
@@ -89,12 +90,14 @@ def plan(
     all_stages = []
     lines = []
     with run_state.activate(run_state.for_new_run()):
-        for operation in operations:
-            decision = decide(operation, policy)
+        decisions = [decide(operation, policy) for operation in operations]
+        check_replacements(decisions)
+        for decision in decisions:
+            operation = decision.operation
             stages = _planned_stages(decision, policy)
             all_stages += stages
             lines.append(f"{operation.name} -> {operation.path} ({_state(decision)})")
-            lines += [f"  {line}" for line in _table(stages) + _notes(decision)]
+            lines += [f"  {line}" for line in _table(stages) + _notes(decision, decisions)]
     return Plan(all_stages, "\n".join(lines))
 
 
@@ -138,8 +141,9 @@ def _state(decision: Decision) -> str:
     return "to be resumed" if decision.resumes else "to be replaced"
 
 
-def _notes(decision: Decision) -> list[str]:
-    notes = list(decision.notes)
+def _notes(decision: Decision, decisions: list[Decision]) -> list[str]:
+    notes = decision.notes + notes_on_kept(decision, decisions)
+    notes += [f"deletes: {path}" for path in deleted_paths(decision)]
     notes += [f"changed: {change}" for change in decision.changes]
     notes += decision.operation.notes()
     if decision.manifest.recipe is None:

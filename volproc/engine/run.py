@@ -14,16 +14,17 @@ from typing import Any
 
 from volproc import checks
 from volproc.engine.driver import outcome, serial
+from volproc.engine.driver.claiming import claim_outputs
 from volproc.engine.driver.dispatch import Dispatcher
 from volproc.engine.driver.output_run import OutputRun
 from volproc.engine.driver.phase_loop import PhaseRunner, drive
 from volproc.engine.driver.progress import Progress
 from volproc.engine.planning.dag import check_distinct_outputs, ordered
+from volproc.engine.planning.replacing import check_replacements
 from volproc.engine.planning.resources import Workers, is_serial, pools_for
-from volproc.engine.planning.resume import Decision, Policy, decide
+from volproc.engine.planning.resume import Decision, Policy, decide_for_run
 from volproc.engine.status import Report
-from volproc.engine.workfolder import ledgers, saved_plan
-from volproc.engine.workfolder.folder import WorkFolder
+from volproc.engine.workfolder import saved_plan
 from volproc.engine.workfolder.saved_plan import PickledPlan, SavedPlan
 from volproc.errors import InputError, RunFailed
 from volproc.graph import run_state
@@ -65,7 +66,8 @@ def run(
         What to do with an output that was made by another recipe: refuse to run, redo the stages that
         the change affects, or keep the old blocks.
     overwrite : bool
-        Replace `results`, and those of their inputs that are stale.
+        Replace `results`, and those of their inputs that are stale. Only the array, image or file of each
+        is deleted, and anything else in its folder stays.
     progress : bool
         Show progress on standard error.
     host : str, optional
@@ -110,7 +112,8 @@ def run(
 
     with _interrupt_on_signals(), run_state.activate(run_state.for_new_run()), ExitStack() as held:
         # 1. Decide. Whatever refuses the run does so here, before anything is written.
-        decisions = [_decide_anew(operation, policy) for operation in operations]
+        decisions = [decide_for_run(operation, policy) for operation in operations]
+        check_replacements(decisions)
         stages = [stage for each in decisions if not each.manifest.complete for stage in each.stages]
         pools = pools_for(workers, stages, policy.db, host) if stages and not in_this_process else None
 
@@ -123,7 +126,7 @@ def run(
             to_save = _plan_to_save(policy, decisions)
             plan = saved_plan.pickle_plan(to_save, options, required=pools is not None)
             _renew_plans([each for each in decisions if each.manifest.complete], plan)
-            runs = _claim_outputs(decisions, policy, plan, run_token, held, has_workers=pools is not None)
+            runs = claim_outputs(decisions, policy, plan, run_token, held, has_workers=pools is not None)
 
         # 3. Compute the blocks, phase by phase.
         display = Progress(shown=progress and bool(runs), bars=not in_this_process)
@@ -156,76 +159,12 @@ def _checked_timeout(timeout: float | None, workers: Workers) -> float | None:
     return timeout
 
 
-def _decide_anew(operation: Operation, policy: Policy) -> Decision:
-    """Decide on an operation. Its outputs may be read as its result only if they are still up to date."""
-    operation.forget_finished()
-    decision = decide(operation, policy)
-    if decision.up_to_date:
-        operation.remember_finished(decision.manifest)
-    return decision
-
-
 def _plan_to_save(policy: Policy, decisions: Sequence[Decision]) -> SavedPlan:
     return SavedPlan(
         named=policy.named,
         operations=[each.operation for each in decisions],
         recipes={each.operation: each.planned_recipe for each in decisions},
     )
-
-
-def _claim_outputs(
-    decisions: Sequence[Decision],
-    policy: Policy,
-    plan: PickledPlan,
-    run_token: str,
-    held: ExitStack,
-    *,
-    has_workers: bool,
-) -> dict[Operation, OutputRun]:
-    """Lock the outputs that need work, and put their manifests, ledgers and the plan in place.
-
-    `held` takes the locks and ledgers, which stay open until the run ends.
-    """
-    with_work = [each for each in decisions if not each.up_to_date]
-    if not with_work:
-        return {}
-    if policy.db.shared:
-        policy.db.open("", decisions[0].folder.path).close()  # fails now if the server cannot be reached
-    for decision in with_work:
-        held.enter_context(decision.folder.locked(decision.operation.path))
-    locked = [decision.folder for decision in with_work]
-
-    runs: dict[Operation, OutputRun] = {}
-    lead: WorkFolder | None = None  # the first work folder with blocks to compute, which gets the board
-    for operation in (each.operation for each in decisions):
-        # Decide again: another run may have ended meanwhile, or this one may have replaced the container.
-        decision = _decide_anew(operation, policy)
-        if decision.up_to_date:
-            continue
-        folder = decision.folder
-        manifest = decision.manifest
-        if folder not in locked:
-            held.enter_context(folder.locked(operation.path))
-        for note in decision.notes:
-            log.warning("%s", note)
-        if manifest.complete:  # with on_change="keep", only the manifest changes
-            operation.write_manifest(manifest, decision.workdir)
-            operation.remember_finished(manifest)
-            continue
-        for note in operation.notes():
-            log.warning("%s", note)
-
-        folder.fence(run_token)
-        board_folder = str((lead or folder).path) if has_workers else None
-        folder.write("run", run=run_token, lead=board_folder, since=time.time())
-        kept_keys = [manifest.stage_key(name) for name in manifest.tokens] if decision.resumes else []
-        ledger = ledgers.claim(folder, manifest.id, operation.path, policy.db, kept_keys)
-        held.enter_context(ledger)
-        plan.store(folder, beside=lead)
-        lead = lead or folder
-        runs[operation] = OutputRun(decision, ledger)
-        runs[operation].begin()
-    return runs
 
 
 def _has_current_plan(decision: Decision) -> bool:

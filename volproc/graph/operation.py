@@ -135,6 +135,9 @@ class Operation(ABC):
                 return None
         if not found:
             return None
+        for manifest in found:
+            if manifest.void:  # the outputs are replaced together
+                return manifest
         first = found[0]
         from_one_run = all(manifest.identity() == first.identity() for manifest in found)
         if len(found) < len(self.outputs) or not from_one_run:

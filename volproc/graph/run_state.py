@@ -30,6 +30,8 @@ class RunState:
     # The user's code that recipes have looked into: names by module, and the digests of imported files.
     user_names: dict[str, set[str]] = field(default_factory=dict)
     user_files: dict[str, str] = field(default_factory=dict)
+    # The stores that recipes refer to, which include those that only the user's code reads.
+    paths_in_recipes: set[str] = field(default_factory=set)
 
 
 _current: ContextVar[RunState | None] = ContextVar("run_state", default=None)

@@ -64,7 +64,23 @@ class Output(ABC):
 
     @abstractmethod
     def delete(self, workdir: str | None = None) -> None:
-        """Delete the output and its manifest."""
+        """Delete what `replaced_paths` lists."""
+
+    @abstractmethod
+    def replaced_paths(self) -> list[str]:
+        """Return the paths of the arrays and files that replacing the output deletes."""
+
+    def other_members(self) -> list[str]:
+        """Return the paths of what lies inside the output but is no part of it. It is never deleted."""
+        return []
+
+    def obstacles(self) -> list[str]:
+        """Return the paths of what is never deleted, and yet cannot stay if the output is replaced."""
+        return []
+
+    def check_overwritable(self) -> None:
+        """Raise `InputError` if the data there, which is not volproc's, is more than one array or image."""
+        return None
 
     def unpublish(self) -> None:
         """Take down the metadata by which viewers find the output, before its blocks are redone."""
@@ -95,8 +111,10 @@ class FileOutput(Output):
 
     def write_manifest(self, manifest: Manifest, workdir: str | None = None) -> None:
         manifest_path = self._manifest_path(workdir)
-        digest = file_digest(self.path) if manifest.complete else None
-        if not manifest.complete and self._matches_digest(read_json(manifest_path)):
+        digest = None
+        if manifest.complete or (manifest.void and os.path.isfile(self.path)):
+            digest = file_digest(self.path)
+        elif self._matches_digest(read_json(manifest_path)):
             # The old file cannot be marked as out of date, so it would pass for the new result.
             Path(self.path).unlink()
         Path(self.path).parent.mkdir(parents=True, exist_ok=True)
@@ -124,8 +142,10 @@ class FileOutput(Output):
             raise InputError(f"{self.path} is an input of this run; choose another output")
 
     def delete(self, workdir: str | None = None) -> None:
-        self._manifest_path(workdir).unlink(missing_ok=True)
         Path(self.path).unlink(missing_ok=True)
+
+    def replaced_paths(self) -> list[str]:
+        return [self.path] if self.exists() else []
 
     def _manifest_path(self, workdir: str | None) -> Path:
         return self.work_folder(workdir) / "record.json"

@@ -1,6 +1,7 @@
 """The driver: the process in which the user called `run`.
 
-1. An `OutputRun` puts the decision about one operation into effect, and has a `StageRun` for each stage.
+1. `claiming` locks the outputs. For each operation, an `OutputRun` then puts the decision into effect, and
+   has a `StageRun` for each stage.
 2. `phases.next_phase` picks the stages that can run together now.
 3. `phase_loop.drive` runs phase after phase, and gives up on stages that cannot finish.
 4. A phase is run by the `Dispatcher`, or with `workers=0` by `serial.run_phase`. The dispatcher posts the

@@ -19,9 +19,9 @@ from volproc.graph.recipe.comparison import differences
 from volproc.graph.stage import Stage
 from volproc.ledger import DONE, Database, LedgerUnavailable
 from volproc.storage.manifest import Manifest, Recipe, new_token
+from volproc.text import listed
 
 ON_CHANGE = ("refuse", "redo", "keep")
-_CHANGES_SHOWN = 6  # in one message
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,11 @@ class Decision:
         return self.manifest.complete and self.manifest == self.stored
 
     @property
+    def replaces(self) -> bool:
+        """Whether voxels or files that are stored now are deleted, to be computed anew."""
+        return self.deletes or (self.stored is not None and self.stored.revision != self.manifest.revision)
+
+    @property
     def resumes(self) -> bool:
         """Whether any stage keeps its finished blocks."""
         if self.stored is None:
@@ -109,7 +114,7 @@ def decide(operation: Operation, policy: Policy) -> Decision:
 
     if stored is None:
         decision = _start(decision, policy)
-    elif policy.overwrite and operation in policy.named:
+    elif stored.void or (policy.overwrite and operation in policy.named):
         decision = replace(decision, deletes=True)
     elif operation.automatic:
         decision = _compare(decision, stored, replace(policy, on_change="redo"))
@@ -119,6 +124,15 @@ def decide(operation: Operation, policy: Policy) -> Decision:
     if policy.workdir not in (None, workdir) and not decision.up_to_date:
         decision.notes.append(f"{operation.path} keeps the work folder that it has, {decision.folder.path}")
     state.manifests[operation] = decision.manifest
+    return decision
+
+
+def decide_for_run(operation: Operation, policy: Policy) -> Decision:
+    """Decide on an operation. Its outputs may be read as its result only if they are still up to date."""
+    operation.forget_finished()
+    decision = decide(operation, policy)
+    if decision.up_to_date:
+        operation.remember_finished(decision.manifest)
     return decision
 
 
@@ -140,15 +154,23 @@ def _find_stored(operation: Operation, given_workdir: str | None) -> tuple[Manif
 
 
 def _start(decision: Decision, policy: Policy) -> Decision:
-    """Decide on outputs that volproc has not begun."""
+    """Decide on outputs that volproc has not begun. Other data there is replaced only if the user asks."""
     operation = decision.operation
-    if not any(output.exists() for output in operation.outputs):
+    foreign = [
+        output
+        for output in operation.outputs
+        if output.exists() and output.read_manifest(decision.workdir) is None
+    ]
+    if not foreign:
         return decision
+    for output in foreign:
+        output.check_overwritable()
+    problem = f"{foreign[0].path} exists, and volproc did not make it, or it has been edited since"
+    if operation not in policy.named:
+        # overwrite=True would replace the results that the user named, and would not help here.
+        raise InputError(f"{problem}; move it away, or choose another output")
     if not policy.overwrite:
-        raise InputError(
-            f"{operation.path} exists, and is not on record as made by volproc; "
-            "choose another output, or replace it with overwrite=True (--overwrite)"
-        )
+        raise InputError(f"{problem}; choose another output, or replace it with overwrite=True (--overwrite)")
     return replace(decision, deletes=True)
 
 
@@ -172,7 +194,9 @@ def _compare(decision: Decision, stored: Manifest, policy: Policy) -> Decision:
             raise _stale(path, changes, "Blocks cannot be kept across this change: use overwrite=True")
         stored = replace(stored, recipe=new.recipe, kept=[*stored.kept, *changes])
         stored = replace(stored, inputs=new.inputs, input_ids=new.input_ids, made_at=new.made_at)
-        decision.notes.append(f"{path} keeps blocks that were made by another recipe: {_listed(changes)}")
+        decision.notes.append(
+            f"{path} keeps blocks that were made by another recipe: {listed(changes, '; ')}"
+        )
         if stored.complete:
             return replace(decision, manifest=stored)
     elif changes and policy.on_change == "refuse":
@@ -246,7 +270,7 @@ def _block_geometry(recipe: Recipe) -> dict[tuple[str, str], Any]:
     geometry = {}
     for stage_name, values in recipe.items():
         for key, value in values.items():
-            if key in ("format", "block") or key.startswith("storage"):
+            if key in ("format", "block", "halo") or key.startswith("storage"):
                 geometry[stage_name, key] = value
             elif key.startswith("source") and isinstance(value, dict):
                 geometry[stage_name, key] = (value.get("shape"), value.get("roi"))
@@ -264,12 +288,5 @@ def _has_blocks(folder: WorkFolder, stored: Manifest, db: Database) -> bool:
         return True
 
 
-def _listed(changes: Sequence[str]) -> str:
-    text = "; ".join(changes[:_CHANGES_SHOWN])
-    if len(changes) > _CHANGES_SHOWN:
-        text += f"; and {len(changes) - _CHANGES_SHOWN} more"
-    return text
-
-
 def _stale(path: str, changes: Sequence[str], remedy: str) -> StaleOutput:
-    return StaleOutput(f"{path} was made by another recipe: {_listed(changes)}\n{remedy}")
+    return StaleOutput(f"{path} was made by another recipe: {listed(changes, '; ')}\n{remedy}")

@@ -19,10 +19,12 @@ from typing import Any
 
 import numpy as np
 
+from volproc.graph import run_state
 from volproc.graph.recipe import user_code
 from volproc.graph.recipe.syntax import code_digest, digest
 from volproc.graph.recipe.user_code import is_library_file, is_user_module, is_user_module_name
 from volproc.graph.result import Result
+from volproc.storage.readers.objects import stores_of_array
 
 _LONGEST_DESCRIPTION = 2000  # characters; a longer part of a recipe is replaced by its digest
 _PASSWORD_IN_URL = re.compile(r"(?<=://)([^/:@\s]*):[^\s]*@")
@@ -93,6 +95,8 @@ class _Describer:
         if isinstance(value, Result):
             if self._owner is not None and value.operation is self._owner:
                 return f"its output {os.path.basename(str(value.path))}"
+            if value.operation is None:
+                run_state.current().paths_in_recipes.update(value.stores())
             return _Describer(None).describe(value.identity())
         if isinstance(value, dict):
             described = self._describe_each(value)
@@ -195,6 +199,7 @@ class _Describer:
 
     def _describe_object(self, value: Any) -> Any:
         """Describe an object by its type and by what pickling it would store."""
+        run_state.current().paths_in_recipes.update(stores_of_array(value))
         module_name = type(value).__module__
         package = module_name.partition(".")[0]
         if package == "torch" and hasattr(value, "detach"):

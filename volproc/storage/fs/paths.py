@@ -8,8 +8,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
-import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -150,7 +149,7 @@ def remove(folder: str, key: str) -> None:
     if is_remote(folder):
         with reaching("write", folder) as store:
             store.write(key, None).result()
-    else:
+    elif os.path.isdir(folder):
         Path(folder, key).unlink(missing_ok=True)
 
 
@@ -171,23 +170,43 @@ def entries(folder: str) -> list[str]:
         raise InputError(f"cannot read {folder}: {error.strerror}") from None
 
 
-def clear(folder: str, first: Collection[str], keep: Collection[str] = ()) -> None:
-    """Delete a folder, or everything in it except the files named in `keep`.
+def remove_matching(folder: str, pattern: re.Pattern[str]) -> None:
+    """Delete the files below `folder` whose names, and those of all folders between, match `pattern`.
 
-    Files with a name in `first` are deleted before all others, at any depth. Callers name the metadata
-    files there, so that an interrupted deletion leaves nothing that passes for a whole array.
+    Links are deleted, and never followed.
     """
     if is_remote(folder):
-        _clear_remote(folder, first, keep)
-    elif os.path.isdir(folder):
-        _clear_local(folder, first, keep)
+        with reaching("delete", folder) as store:
+            keys = [key.decode() for key in store.list().result()]
+            _delete_keys(store, [key for key in keys if all(map(pattern.fullmatch, key.split("/")))])
+        return
+    if not os.path.isdir(folder):
+        return
+    for entry in list(os.scandir(folder)):
+        if not pattern.fullmatch(entry.name):
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            remove_matching(entry.path, pattern)
+            remove_if_empty(entry.path)
+        else:
+            os.unlink(entry.path)
 
 
-def _clear_remote(folder: str, first: Collection[str], keep: Collection[str]) -> None:
-    with reaching("delete", folder) as store:
-        keys = [key for key in map(bytes.decode, store.list().result()) if key not in keep]
-        _delete_keys(store, [key for key in keys if name(key) in first])
-        _delete_keys(store, [key for key in keys if name(key) not in first])
+def remove_if_empty(folder: str) -> None:
+    """Delete a local folder that holds nothing but the temporary files that a kill has left."""
+    if is_remote(folder) or not os.path.isdir(folder) or entries(folder):
+        return
+    for temporary_file in os.listdir(folder):
+        os.unlink(f"{folder}/{temporary_file}")
+    os.rmdir(folder)
+
+
+def remove_if_link(path: str) -> bool:
+    """Delete `path` if it is a symbolic link, and return whether it was one."""
+    if is_remote(path) or not os.path.islink(path):
+        return False
+    os.unlink(path)
+    return True
 
 
 def _delete_keys(store: Any, keys: list[str]) -> None:
@@ -195,23 +214,6 @@ def _delete_keys(store: Any, keys: list[str]) -> None:
         deletions = [store.write(key, None) for key in keys[start : start + _DELETIONS_AT_ONCE]]
         for deletion in deletions:
             deletion.result()
-
-
-def _clear_local(folder: str, first: Collection[str], keep: Collection[str]) -> None:
-    for subfolder, _, files in os.walk(folder):
-        for file in files:
-            is_kept = subfolder == folder and file in keep
-            if file in first and not is_kept:
-                os.unlink(f"{subfolder}/{file}")
-    for entry in list(os.scandir(folder)):
-        if entry.name in keep:
-            continue
-        if entry.is_dir(follow_symlinks=False):
-            shutil.rmtree(entry.path)
-        else:
-            os.unlink(entry.path)
-    if not keep and not os.path.islink(folder):
-        os.rmdir(folder)
 
 
 def fsspec_options(url: str) -> dict[str, Any]:

@@ -119,6 +119,14 @@ def _open_tensorstore(array: Any, options: OpenOptions) -> Reader:
     return ObjectReader(array.translate_to[0], stated, options, [store])
 
 
+def stores_of_array(value: Any) -> list[str]:
+    """Return the path of a stored array that another library has opened. Any other value has none."""
+    if not _is_instance(value, *_STORED_ARRAY_TYPES):
+        return []
+    store = _store_of(value)
+    return [] if store is None else [store]
+
+
 def _stores_behind(array: Any) -> list[str]:
     """Return the paths of the stores that a lazy array, such as a dask array, reads from.
 

@@ -19,7 +19,7 @@ from volproc.storage.fs import paths
 from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
 from volproc.storage.output import Output
-from volproc.storage.zarr_n5 import containers, images, nodes
+from volproc.storage.zarr_n5 import containers, deleting, images, nodes
 from volproc.storage.zarr_n5.array_writer import ArrayWriter, level_node
 from volproc.storage.zarr_n5.manifests import (
     LEVELS_MANIFEST_KEY,
@@ -126,7 +126,7 @@ class AddedLevels(Output):
         assert finest is not None and finest.array is not None
 
         self._set_added_names(list(dict.fromkeys([*self.added_names(), name])))
-        nodes.replace_with_empty_array(self._new_level_node(group, finest, name, meta))
+        deleting.replace_with_empty_array(self._new_level_node(group, finest, name, meta))
 
     def open_level(self, level: int, meta: Meta) -> ArrayWriter:
         """Return a writer for a level that `create_level` has made."""
@@ -155,6 +155,9 @@ class AddedLevels(Output):
 
     # Deleting.
 
+    def replaced_paths(self) -> list[str]:
+        return [f"{self.path}/{name}" for name in self.added_names()]
+
     def unpublish(self) -> None:
         """Take the added levels off the image's lists, and then delete them, coarsest first."""
         added = self.added_names()
@@ -169,8 +172,7 @@ class AddedLevels(Output):
         own_factors = {key: group.attributes[key][:own_count] for key in self._n5_factor_keys()}
         nodes.update_attributes(self.path, self.kind, own_factors)
 
-        for name in reversed(added):
-            nodes.delete_node(f"{self.path}/{name}")
+        deleting.delete_levels(group, added)
         self._set_added_names([])
         containers.refresh_consolidated(self.path, self.container)
 

@@ -17,12 +17,13 @@ from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 from volproc.storage.output import Output
-from volproc.storage.zarr_n5 import chunking, containers, images, nodes, tables
+from volproc.storage.zarr_n5 import chunking, containers, deleting, images, nodes, tables
 from volproc.storage.zarr_n5.added_levels import AddedLevels
 from volproc.storage.zarr_n5.array_writer import ArrayWriter, level_node
 from volproc.storage.zarr_n5.manifests import LEVELS_MANIFEST_KEY, MANIFEST_KEY, without_progress
 from volproc.storage.zarr_n5.metadata import dialects, ome
 from volproc.storage.zarr_n5.nodes import Json, Node
+from volproc.text import listed
 
 # The format "zarr", a bare array, is missing here because it can be Zarr 2 or Zarr 3.
 _KIND_OF_FORMAT = {"ome-zarr-0.5": "zarr3", "ome-zarr-0.4": "zarr2", "n5": "n5"}
@@ -127,7 +128,11 @@ class ImageOutput(Output):
         image = self._parent_image()
         if image is None or ome.multiscale(image) is None:
             return None
-        return [reader.meta for reader in images.open_node(image, OpenOptions(recalibrated=True))]
+        try:
+            readers = images.open_node(image, OpenOptions(recalibrated=True))
+        except images.Unfinished:  # a kill came while its levels were being deleted
+            return None
+        return [reader.meta for reader in readers]
 
     def block_multiple(self, meta: Meta) -> tuple[int, ...] | None:
         """Return the shape that a block must be a multiple of, or None if any block will do."""
@@ -167,12 +172,15 @@ class ImageOutput(Output):
         if self._node() is None:
             self._store_manifest(None)  # creates the output's group, and those above it
         if not self.bare:
-            nodes.replace_with_empty_array(array)
+            self._check_level_is_deletable(array.path)
+            deleting.replace_with_empty_array(array)
             return
         # A bare array carries the manifest itself, which has to survive each of these steps.
         manifest = self._stored_manifest()
         kept = {} if manifest is None else {MANIFEST_KEY: manifest}
-        nodes.replace_with_empty_group(self.path, self.kind, kept)
+        nodes.write_node(Node(self.path, self.kind, kept))
+        deleting.delete_chunks(self.path)
+        deleting.delete_tables(self.path)
         nodes.write_node(replace(array, attributes=array.attributes | kept))
 
     def open_level(self, level: int, meta: Meta) -> ArrayWriter:
@@ -205,6 +213,41 @@ class ImageOutput(Output):
 
     # Deleting.
 
+    def check_overwritable(self) -> None:
+        node = images.find_node(self.path)
+        if node is None or node.array is not None or images.level_names(node):
+            return
+        members = deleting.other_members(node)
+        if members:
+            raise InputError(
+                f"{self.path} is no image, but a store that holds {listed(members)}; "
+                f"name an output inside it, such as {self.path}/NAME, or choose another"
+            )
+
+    def replaced_paths(self) -> list[str]:
+        node = images.find_node(self.path)
+        if node is None:
+            return []
+        replaced = [f"{self.path}/{name}" for name in deleting.deletable_levels(node)]
+        if node.array is not None:
+            replaced.append(self.path)
+        if deleting.TABLES_GROUP in paths.entries(self.path):
+            replaced.append(f"{self.path}/{deleting.TABLES_GROUP}")
+        beside = self._levels_added_beside()
+        return replaced if beside is None else replaced + beside.replaced_paths()
+
+    def other_members(self) -> list[str]:
+        node = images.find_node(self.path)
+        return [] if node is None else deleting.other_members(node)
+
+    def obstacles(self) -> list[str]:
+        node = images.find_node(self.path)
+        if node is None or node.array is not None:
+            return []
+        if self.bare:  # an array can have no members
+            return deleting.foreign_levels(node) + deleting.other_members(node)
+        return deleting.foreign_levels(node)
+
     def unpublish(self) -> None:
         """Remove the list of levels, then delete the tables and all levels but the first."""
         self._delete_levels_added_beside()
@@ -213,42 +256,45 @@ class ImageOutput(Output):
             return
         self._list_in_parent_image(listed=False)
         if node.array is None:
-            self._unlist_and_delete_coarser_levels(node)
-        tables.delete_all(self.path)
+            coarser = [name for name in deleting.deletable_levels(node) if name != "s0"]
+            nodes.update_ome(self.path, node.kind, {"multiscales": None, "image-label": None, "omero": None})
+            nodes.update_attributes(self.path, node.kind, {"scales": None, "multiScale": None})  # N5's list
+            deleting.delete_levels(node, coarser)
+        deleting.delete_tables(self.path)
         nodes.update_attributes(self.path, node.kind, {LEVELS_MANIFEST_KEY: None})
 
     def delete(self, workdir: str | None = None) -> None:
+        """Delete the array or image. An empty group is left, whose manifest lets the next run go on."""
         self._delete_levels_added_beside()
-        node = self._node()
-        if node is not None:
-            self._list_in_parent_image(listed=False)
-            # The manifest is deleted last. Until then it shows that whatever a kill leaves is volproc's own,
-            # and that it is neither finished nor fit to resume.
-            kept: Json = {}
-            manifest = node.attributes.get(MANIFEST_KEY)
-            if isinstance(manifest, dict):
-                kept[MANIFEST_KEY] = without_progress(manifest)
-            if node.kind == "n5":
-                kept |= nodes.N5_VERSION
-            nodes.replace_with_empty_group(self.path, node.kind, kept)
-            paths.remove(self.path, ".zgroup")  # before .zattrs, which holds the manifest in Zarr 2
-        nodes.delete_node(self.path)
+        node = self._node() or images.find_node(self.path)
+        if node is None:
+            return
+        self._list_in_parent_image(listed=False)
+        if node.array is not None:
+            deleting.delete_chunks(self.path)
+        deleting.delete_levels(node, deleting.deletable_levels(node))
+        deleting.delete_tables(self.path)
 
-    def _unlist_and_delete_coarser_levels(self, group: Node) -> None:
-        listed = ome.dataset_names(group)[1:]
-        nodes.update_ome(self.path, group.kind, {"multiscales": None, "image-label": None, "omero": None})
-        nodes.update_attributes(self.path, group.kind, {"scales": None, "multiScale": None})  # N5's list
-        numbered = images.numbered_level_names(group)[1:]
-        # The coarsest level goes first. Levels are found by counting up from s0, so a gap that a kill left
-        # would hide those after it.
-        for name in reversed(dict.fromkeys([*numbered, *listed])):
-            nodes.delete_node(f"{self.path}/{name}")
+        # The JSON files of the new kind are written before those of the old kind go.
+        manifest = node.attributes.get(MANIFEST_KEY)
+        attributes = {MANIFEST_KEY: without_progress(manifest)} if isinstance(manifest, dict) else {}
+        containers.create_groups(self.path, self.container, self.kind)
+        nodes.write_node(Node(self.path, self.kind, self._root_attributes() | attributes))
+        for name in deleting.JSON_FILES:
+            if name not in nodes.FILES_OF_GROUP[self.kind]:
+                paths.remove(self.path, name)
 
     def _delete_levels_added_beside(self) -> None:
-        """If this is a bare array named s0, delete the levels that volproc added to the group around it."""
+        beside = self._levels_added_beside()
+        if beside is not None:
+            beside.delete()
+
+    def _levels_added_beside(self) -> AddedLevels | None:
+        """If this is a bare array named s0, return the levels that volproc adds to the group around it."""
         if self.bare and paths.name(self.path) == "s0":
             group_path = paths.ancestors(self.path)[0]
-            AddedLevels(group_path, self.kind).delete()
+            return AddedLevels(group_path, self.kind)
+        return None
 
     # Shared steps.
 
@@ -278,6 +324,14 @@ class ImageOutput(Output):
             nodes.update_attributes(self.path, node.kind, {MANIFEST_KEY: manifest})
             return
         containers.create_groups(self.path, self.container, self.kind)
+        nodes.update_attributes(self.path, self.kind, self._root_attributes() | {MANIFEST_KEY: manifest})
+
+    def _root_attributes(self) -> Json:
         is_n5_root = self.kind == "n5" and self.path == self.container
-        attributes: Json = nodes.N5_VERSION if is_n5_root else {}
-        nodes.update_attributes(self.path, self.kind, attributes | {MANIFEST_KEY: manifest})
+        return dict(nodes.N5_VERSION) if is_n5_root else {}
+
+    def _check_level_is_deletable(self, level_path: str) -> None:
+        """Something may have been put in the place of a level since the run was planned."""
+        node = self._node()
+        if node is not None and level_path in deleting.foreign_levels(node):
+            raise InputError(f"{level_path} is in the way of a level of {self.path}; move it away")

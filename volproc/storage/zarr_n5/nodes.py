@@ -1,4 +1,4 @@
-"""Reading, changing and deleting the groups and arrays of a store, by way of their JSON files.
+"""Reading and changing the groups and arrays of a store, by way of their JSON files.
 
 The three kinds of store keep the same facts in different files:
 
@@ -25,6 +25,8 @@ Json = dict[str, Any]
 MARKERS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", "attributes.json")  # files that make a folder a node
 N5_ARRAY_KEYS = ("dimensions", "blockSize", "dataType", "compression")
 N5_VERSION = {"n5": "4.0.0"}  # the attribute by which N5 readers know the root of a store
+
+FILES_OF_GROUP = {"zarr3": ["zarr.json"], "zarr2": [".zgroup", ".zattrs"], "n5": ["attributes.json"]}
 
 _ATTRIBUTES_FILE = {"zarr3": "zarr.json", "zarr2": ".zattrs", "n5": "attributes.json"}
 _ZARR3_GROUP: Json = {"zarr_format": 3, "node_type": "group"}
@@ -114,26 +116,6 @@ def write_node(node: Node) -> None:
         _write_json(node.path, ".zattrs", node.attributes)
         _write_json(node.path, ".zgroup", _ZARR2_GROUP)
         paths.remove(node.path, ".zarray")
-
-
-def delete_node(path: str) -> None:
-    """Delete a node and everything below it.
-
-    The JSON files go before the chunks, so that what a kill leaves does not open as an array with holes.
-    """
-    paths.clear(path, MARKERS)
-
-
-def replace_with_empty_group(path: str, kind: str, attributes: Json) -> None:
-    """Turn the group or array at `path` into a group with these attributes, then delete what it held."""
-    write_node(Node(path, kind, attributes))
-    paths.clear(path, MARKERS, keep=MARKERS)
-
-
-def replace_with_empty_array(array: Node) -> None:
-    """Delete whatever is at the path of `array`, then create the array there, with no chunks."""
-    delete_node(array.path)
-    write_node(array)
 
 
 @contextmanager

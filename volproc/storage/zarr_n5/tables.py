@@ -13,22 +13,22 @@ from volproc.errors import InputError
 from volproc.storage.file_metadata import ArrayLayout
 from volproc.storage.fs import kvstore
 from volproc.storage.zarr_n5 import nodes
+from volproc.storage.zarr_n5.deleting import TABLES_GROUP, replace_with_empty_array
 from volproc.storage.zarr_n5.metadata import arrays
 from volproc.storage.zarr_n5.nodes import Node
 
-_GROUP = "volproc_tables"
 _FORMAT = 1
 _ROWS_PER_CHUNK = 2**18
 
 
 def write(output_path: str, kind: str, name: str, table: NDArray[Any]) -> None:
     """Store a table, in place of any earlier one of that name."""
-    path = f"{output_path}/{_GROUP}/{name}"
+    path = f"{output_path}/{TABLES_GROUP}/{name}"
     rows_per_chunk = max(min(len(table), _ROWS_PER_CHUNK), 1)
     layout = ArrayLayout(table.shape, table.dtype, chunks=(rows_per_chunk, *table.shape[1:]))
 
-    nodes.update_attributes(f"{output_path}/{_GROUP}", kind, {})  # creates the group if it is missing
-    nodes.replace_with_empty_array(Node(path, kind, {}, arrays.new_metadata(kind, layout, "gzip")))
+    nodes.update_attributes(f"{output_path}/{TABLES_GROUP}", kind, {})  # creates the group if it is missing
+    replace_with_empty_array(Node(path, kind, {}, arrays.new_metadata(kind, layout, "gzip")))
     try:
         kvstore.open_array(path, kind).write(table).result()
     except ValueError as error:
@@ -39,7 +39,7 @@ def write(output_path: str, kind: str, name: str, table: NDArray[Any]) -> None:
 
 def read(output_path: str, name: str) -> NDArray[Any] | None:
     """Return a table, or None if it is missing or unfinished."""
-    node = nodes.read_node(f"{output_path}/{_GROUP}/{name}")
+    node = nodes.read_node(f"{output_path}/{TABLES_GROUP}/{name}")
     if node is None or "format" not in node.attributes:
         return None
     if node.attributes["format"] != _FORMAT:
@@ -48,8 +48,3 @@ def read(output_path: str, name: str) -> NDArray[Any] | None:
         return kvstore.open_array(node.path, node.kind).read().result()
     except ValueError as error:
         raise kvstore.translate_error(error, "read", node.path) from error
-
-
-def delete_all(output_path: str) -> None:
-    """Delete all the tables of an output."""
-    nodes.delete_node(f"{output_path}/{_GROUP}")
