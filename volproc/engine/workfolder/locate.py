@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.errors import InputError
-from volproc.graph.lineage.sources import Stored
+from volproc.graph.lineage.sources import StoredResult
 from volproc.storage.fs import paths
 from volproc.storage.manifest import Manifest
 from volproc.storage.output import FileOutput, Output
@@ -29,8 +29,8 @@ class Location:
     in_place: bool  # true if it is the levels that were added to the image at `path`
 
     @property
-    def stored(self) -> Stored:
-        return Stored(self.path, self.manifest.id, self.manifest)
+    def stored(self) -> StoredResult:
+        return StoredResult(self.path, self.manifest.id, self.manifest)
 
 
 def locate(out: str | os.PathLike[str], workdir: str | None = None) -> list[Location]:

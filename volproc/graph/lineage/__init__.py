@@ -3,7 +3,7 @@
 This package reads only manifests. It loads no plan, and reads no voxels.
 
 1. `versions` tells from a manifest which version of each input the result was made from.
-2. `sources` finds each input where it lies now, as a `Source`, and compares it with that version.
+2. `sources` finds each input where it lies now, as an `InputState`, and compares it with that version.
 3. `walk` follows the sources of the sources, for `status`, `resume` and `report`.
 4. `reading` warns the user who reads a result that is out of date.
 """

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 from volproc.errors import InputError
 from volproc.graph import run_state
-from volproc.graph.lineage.sources import REDONE, Stored, sources_of, stored_at
+from volproc.graph.lineage.sources import REDONE, StoredResult, sources_of, stored_at
 from volproc.graph.lineage.versions import version_used
 from volproc.graph.lineage.walk import lineage_of, out_of_date_message, redone_inputs
 from volproc.graph.recipe.comparison import differences
@@ -68,7 +68,7 @@ def only_inputs_were_redone(
     Such an output can still be read, with a warning. One that was made from other inputs cannot.
     """
     updated = json.dumps(stored.recipe)
-    for source in sources_of(Stored(path, stored.id, stored), stored.workdir, only_compared=True):
+    for source in sources_of(StoredResult(path, stored.id, stored), stored.workdir, only_compared=True):
         result = inputs.get(source.name)
         if source.state != REDONE or source.stored is None or result is None or result.path is None:
             continue

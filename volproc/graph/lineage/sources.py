@@ -26,7 +26,7 @@ _SEARCH_DEPTH = 3  # in folders, for the inputs of a result that does not say wh
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredResult:
     """An output that volproc has begun or finished, or the levels that it added to an image."""
 
     path: str
@@ -35,35 +35,35 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Source:
+class InputState:
     """One input of a stored result, as it is now."""
 
     name: str
     path: str
     state: str
-    stored: Stored | None = None  # None if no manifest is found there
+    stored: StoredResult | None = None  # None if no manifest is found there
 
 
-def stored_at(path: str, workdir: str | None, level: int | None = None) -> list[Stored]:
+def stored_at(path: str, workdir: str | None, level: int | None = None) -> list[StoredResult]:
     """Return what volproc made at `path`. With `level`, also look in that level, which may be an output."""
     if path.startswith(("http://", "https://")):  # no server is asked merely because a manifest names it
         return []
     if not paths.is_remote(path) and not os.path.isdir(path):
         manifest = FileOutput(path).read_manifest(workdir) or FileOutput(path).read_manifest()
-        return [] if manifest is None else [Stored(path, manifest.id, manifest)]
+        return [] if manifest is None else [StoredResult(path, manifest.id, manifest)]
     node = nodes.read_node(path) or images.find_node(path)
     if node is None:
         return []
     keys = [key for key in (MANIFEST_KEY, LEVELS_MANIFEST_KEY) if node.attributes.get(key)]
     manifests = [Manifest.from_json(node.attributes[key], path) for key in keys]
-    found = [Stored(path, manifest.id, manifest) for manifest in manifests]
+    found = [StoredResult(path, manifest.id, manifest) for manifest in manifests]
     if level is not None:
         for name in images.level_names(node)[level : level + 1]:
             found += stored_at(f"{path}/{name}", workdir)
     return found
 
 
-def sources_of(result: Stored, workdir: str | None, *, only_compared: bool = False) -> list[Source]:
+def sources_of(result: StoredResult, workdir: str | None, *, only_compared: bool = False) -> list[InputState]:
     """Return the inputs of `result` that have a path. `only_compared` leaves out those without a version."""
     sources = []
     for name, path in result.manifest.inputs.items():
@@ -73,11 +73,13 @@ def sources_of(result: Stored, workdir: str | None, *, only_compared: bool = Fal
         try:
             sources.append(_find(result, name, path, version, workdir or result.manifest.workdir))
         except (InputError, OSError) as error:
-            sources.append(Source(name, path, f"{NOT_COMPARED}: {error}"))
+            sources.append(InputState(name, path, f"{NOT_COMPARED}: {error}"))
     return sources
 
 
-def _find(result: Stored, name: str, recorded: str, version: Version | None, workdir: str | None) -> Source:
+def _find(
+    result: StoredResult, name: str, recorded: str, version: Version | None, workdir: str | None
+) -> InputState:
     """Return an input that lay at `recorded`. If it was copied along with `result`, return the copy."""
     if result.manifest.made_at is not None:
         moved = _moved_along(recorded, result.manifest.made_at, _first_output(result))
@@ -95,27 +97,27 @@ def _find(result: Stored, name: str, recorded: str, version: Version | None, wor
     return _compare(name, recorded, version, workdir)
 
 
-def _compare(name: str, path: str, version: Version | None, workdir: str | None) -> Source:
+def _compare(name: str, path: str, version: Version | None, workdir: str | None) -> InputState:
     """Compare what lies at `path` with the version that was used."""
     found = stored_at(path, workdir, None if version is None else version.get("level", 0))
     first = found[0] if found else None
     if version is None:
-        return Source(name, path, NOT_COMPARED, first)
+        return InputState(name, path, NOT_COMPARED, first)
     if "content" in version:
         if not os.path.isfile(path):
-            return Source(name, path, GONE, first)
-        return Source(name, path, UNCHANGED if file_digest(path) == version["content"] else REDONE, first)
+            return InputState(name, path, GONE, first)
+        return InputState(name, path, UNCHANGED if file_digest(path) == version["content"] else REDONE, first)
     for stored in found:
         if stored.manifest.id == version["id"]:
             is_same = stored.manifest.revision == version.get("revision")
-            return Source(name, stored.path, UNCHANGED if is_same else REDONE, stored)
+            return InputState(name, stored.path, UNCHANGED if is_same else REDONE, stored)
     if first is not None:
-        return Source(name, first.path, REDONE, first)
+        return InputState(name, first.path, REDONE, first)
     is_there = path.startswith(("http://", "https://")) or _exists_locally(path)
-    return Source(name, path, NOT_COMPARED if is_there else GONE)
+    return InputState(name, path, NOT_COMPARED if is_there else GONE)
 
 
-def _first_output(result: Stored) -> str:
+def _first_output(result: StoredResult) -> str:
     """Return the path of the first output of the operation that made `result`."""
     lead = result.manifest.lead
     if lead is None:

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 
-from volproc.graph.lineage.sources import REDONE, UNCHANGED, Source, Stored, sources_of
+from volproc.graph.lineage.sources import REDONE, UNCHANGED, InputState, StoredResult, sources_of
+from volproc.text import listed
 
-Lineage = dict[Stored, list[Source]]
+Lineage = dict[StoredResult, list[InputState]]
 
 REMEDY = (
     "To bring it up to date, run the script or command that made it again, on the new inputs, "
     'with on_change="redo" (--on-change redo)'
 )
-_PATHS_SHOWN = 3  # in one message
 
 
-def lineage_of(results: Sequence[Stored], workdir: str | None, *, only_compared: bool = False) -> Lineage:
+def lineage_of(
+    results: Sequence[StoredResult], workdir: str | None, *, only_compared: bool = False
+) -> Lineage:
     """Return `results` and all stored results that they were made from, nearest first, with their sources."""
     lineage: Lineage = {}
     waiting = deque(results)
@@ -28,7 +30,7 @@ def lineage_of(results: Sequence[Stored], workdir: str | None, *, only_compared:
     return lineage
 
 
-def redone_inputs(lineage: Lineage, results: Sequence[Stored]) -> list[str]:
+def redone_inputs(lineage: Lineage, results: Sequence[StoredResult]) -> list[str]:
     """Return the paths of the inputs, near or far, that have been redone since `results` were made."""
     redone = []
     seen = set(results)
@@ -45,8 +47,5 @@ def redone_inputs(lineage: Lineage, results: Sequence[Stored]) -> list[str]:
 
 def out_of_date_message(path: str, redone: Sequence[str]) -> str:
     """Return the words that say why the result at `path` is out of date, and what to do."""
-    listed = ", ".join(redone[:_PATHS_SHOWN])
-    if len(redone) > _PATHS_SHOWN:
-        listed += f" and {len(redone) - _PATHS_SHOWN:,} more"
     verb = "has" if len(redone) == 1 else "have"
-    return f"{path} is out of date: it depends on {listed}, which {verb} been redone since. {REMEDY}"
+    return f"{path} is out of date: it depends on {listed(redone)}, which {verb} been redone since. {REMEDY}"
