@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,8 @@ class Block:
         self._stage = stage
         self._prefetched: dict[Volume, NDArray[Any]] = {}
         self.writes: list[Callable[[], object]] = []  # made after the block function has returned
+        # The numbers of the chunk files that `write` stores, by position in the stage's `written_volumes`.
+        self.files: dict[int, set[int]] = {}
         self.index = index
         self.time = stage.grid.cell(index)[0]
         self.write_roi = stage.grid.roi(index)
@@ -133,7 +136,7 @@ class Block:
         # The write happens while the next block is computed, so an array that may change is copied.
         data = cast_exactly(data, meta.dtype, copy=self._stage.reuses_arrays)
         box = region_index(meta, self.time, roi)
-        self.defer(partial(writer.write, box, data.reshape(shape_of(box))))
+        self.defer(partial(self._write_now, volume, box, data.reshape(shape_of(box))))
 
     def defer(self, write: Callable[[], object]) -> None:
         """Have `write` called just before the block is recorded, unless a newer run has taken over."""
@@ -142,6 +145,30 @@ class Block:
     def prefetch(self, volume: Volume) -> None:
         """Read now what the block function will get from `read(volume)`."""
         self._prefetched[volume] = self.read(volume)
+
+    def _write_now(self, volume: Volume, box: Box, data: NDArray[Any]) -> None:
+        """Write a box of a volume, and note which files that leaves."""
+        writer = self._stage.writer(volume)
+        writer.write(box, data)
+        files = self.files.setdefault(self._stage.written_volumes().index(volume), set())
+        for number, is_stored in writer.files_of(box, data):
+            if is_stored:
+                files.add(number)
+            else:
+                files.discard(number)  # an earlier write of this block may have made it
+
+
+def encode_files(files: Mapping[int, set[int]]) -> str:
+    """Return `Block.files` as the block's row in the ledger holds it."""
+    listed = {position: sorted(numbers) for position, numbers in files.items() if numbers}
+    return json.dumps(listed, separators=(",", ":")) if listed else ""
+
+
+def decode_files(text: str) -> dict[int, list[int]]:
+    """Return the numbers of the files that a row lists, by the position of their volume."""
+    if not text:
+        return {}
+    return {int(position): numbers for position, numbers in json.loads(text).items()}
 
 
 def region_index(meta: Meta, time: int, roi: Roi) -> Box:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from volproc.errors import VolprocError
 from volproc.graph.grid import Grid
 from volproc.graph.origin import OutputOrigin
 from volproc.graph.volume import Volume
-from volproc.ledger import BlockRecord, Ledger
+from volproc.ledger import DONE, BlockRecord, Ledger, LedgerUnavailable
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 from volproc.storage.reader import Reader
@@ -110,7 +110,7 @@ class Stage(ABC):
 
     def prepare(self) -> None:
         """Once on the driver, before the first block: create the outputs and intermediates, empty."""
-        for volume in (*self.outputs, *self._intermediates.values()):
+        for volume in self.written_volumes():
             assert volume.origin.output is not None
             volume.origin.output.create_level(volume.level, volume.meta)
 
@@ -139,12 +139,18 @@ class Stage(ABC):
         return self._intermediates[name]
 
     def records(self) -> Iterator[tuple[int, BlockRecord]]:
-        """Yield the index and record of each finished block that returned one, in order."""
-        return self.ledger.records(self.key)
+        """Yield the index and record of each block that returned one, in order. All must be finished."""
+        self.require_all_rows()
+        yield from self.ledger.records(self.key)
+        self.require_all_rows()  # the ledger may have been lost while it was read
 
     def record(self, index: int) -> BlockRecord | None:
-        """Return the record of one block, or None if it is unfinished or returned none."""
-        return self.ledger.record(self.key, index)
+        """Return the record of a block that is finished or has no work, or None if it has no record."""
+        record = self.ledger.record(self.key, index)
+        has_work = self._has_work is None or self._has_work[index]
+        if record is None and has_work and not self.ledger.count(self.key, DONE, [index]):
+            raise self._lost_rows_error()
+        return record
 
     def reader(self, volume: Volume) -> Reader:
         """Return a reader of `volume`, which is opened once for this stage."""
@@ -155,8 +161,7 @@ class Stage(ABC):
     def writer(self, volume: Volume) -> ArrayWriter:
         """Return the writer of one of the stage's outputs or intermediates."""
         writer = self.reader(volume)
-        is_writable = volume in self.outputs or volume in self._intermediates.values()
-        if not is_writable or not isinstance(writer, ArrayWriter):
+        if volume not in self.written_volumes() or not isinstance(writer, ArrayWriter):
             raise VolprocError(f"{volume} is not among the outputs of stage {self.name}")
         return writer
 
@@ -171,6 +176,16 @@ class Stage(ABC):
             output = ImageOutput(folder / f"{name}.zarr", self._intermediate_storage)
             levels = [output.fit(meta, self.grid.block)]
             self._intermediates[name] = Volume(OutputOrigin(output, partial(list, levels)))
+
+    def written_volumes(self) -> list[Volume]:
+        """Return the outputs, and then the intermediates. Ledger rows name them by their position here."""
+        return [*self.outputs, *self._intermediates.values()]
+
+    def require_all_rows(self) -> None:
+        """Raise an error if the ledger lacks a block of this finished stage, and so perhaps its record."""
+        total = self.grid.count if self._has_work is None else np.count_nonzero(self._has_work)
+        if self.ledger.count(self.key, DONE) < total:
+            raise self._lost_rows_error()
 
     def full_recipe(self) -> dict[str, Any]:
         """Return `recipe` together with the grid, the inputs, and how the outputs are stored."""
@@ -191,6 +206,15 @@ class Stage(ABC):
         # An open reader has the geometry at hand, whereas `volume.meta` plans it again.
         meta = self._readers[volume].meta if volume in self._readers else volume.meta
         return meta.spatial_shape == self.grid.shape and meta.n_times == self.grid.times
+
+    @cached_property
+    def _has_work(self) -> NDArray[np.bool_] | None:
+        return self.wanted()
+
+    def _lost_rows_error(self) -> LedgerUnavailable:
+        return LedgerUnavailable(
+            f"the ledger was deleted or replaced during the run: it has lost blocks of stage {self.name}"
+        )
 
 
 def numbered_key(name: str, position: int) -> str:

@@ -47,6 +47,7 @@ class Row:
     seconds: float = 0.0  # how long the last attempt took
     memory: int = 0  # the worker's peak memory so far, in bytes
     error: str = ""  # what went wrong in the last attempt that failed
+    files: str = ""  # the chunk files that a finished block wrote, as JSON; release 0.1.0 left it empty
 
     def as_dict(self) -> dict[str, Any]:
         """Return the fields by name, with numpy's numbers turned into Python's."""
@@ -111,6 +112,10 @@ class Ledger(ABC):
     @abstractmethod
     def forget_unfinished(self, stage: str) -> None:
         """Delete the rows that are not DONE, and with them their counts of attempts and errors."""
+
+    @abstractmethod
+    def forget(self, stage: str, blocks: Iterable[int]) -> None:
+        """Delete the rows of these blocks, even if they are DONE, so that they are computed again."""
 
     @abstractmethod
     def keep_only(self, stages: Sequence[str]) -> None:

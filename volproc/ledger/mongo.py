@@ -165,6 +165,11 @@ class MongoLedger(Ledger):
         query = self._in_stage(stage, state={"$ne": DONE})
         self._retrying(lambda: self._blocks.delete_many(query))
 
+    def forget(self, stage: str, blocks: Iterable[int]) -> None:
+        for batch in in_batches(map(int, blocks)):
+            query = self._in_stage(stage, block={"$in": batch})
+            self._retrying(partial(self._blocks.delete_many, query))
+
     def keep_only(self, stages: Sequence[str]) -> None:
         query = {"output": self._output, "stage": {"$nin": list(stages)}}
 

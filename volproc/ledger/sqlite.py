@@ -6,7 +6,7 @@ import errno
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ from volproc.ledger.base import (
 )
 
 _BUSY_SECONDS = 120  # how long to wait while another process writes
+_FILE_SUFFIXES = ("", "-wal", "-shm")  # SQLite keeps two more files beside an open database
+_DAMAGED = ("SQLITE_NOTADB", "SQLITE_CORRUPT")  # how the names of the errors begin
 
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
@@ -34,6 +36,7 @@ CREATE TABLE IF NOT EXISTS outputs (output TEXT PRIMARY KEY, marker TEXT NOT NUL
 CREATE TABLE IF NOT EXISTS blocks (
     output TEXT, stage TEXT, block INTEGER, state INTEGER, attempts INTEGER, errors INTEGER,
     host TEXT, log TEXT, time REAL, seconds REAL, memory INTEGER, error TEXT, record BLOB,
+    files TEXT DEFAULT '',
     PRIMARY KEY (output, stage, block)
 );
 CREATE INDEX IF NOT EXISTS by_state ON blocks (output, stage, state, block, time);
@@ -49,7 +52,6 @@ def _placeholders(count: int) -> str:
 _ROW_COLUMNS = [field.name for field in fields(Row)]
 _STORED_COLUMNS = [*_ROW_COLUMNS, "record"]
 _FROM_STAGE = "FROM blocks WHERE output = ? AND stage = ?"
-_SELECT_ROWS = f"SELECT {', '.join(_ROW_COLUMNS)} {_FROM_STAGE}"
 _NEXT_PAGE = f"AND block > ? ORDER BY block LIMIT {PAGE_ROWS}"
 _PUT_UNLESS_DONE = f"""
 INSERT INTO blocks (output, stage, {", ".join(_STORED_COLUMNS)})
@@ -66,6 +68,7 @@ class SQLiteLedger(Ledger):
         self._path = path
         self._output = output
         self._lock = threading.Lock()
+        self._marked_inodes: list[int | None] | None = None  # of the files that `set_marker` wrote to
         with self._access():
             self._db = sqlite3.connect(
                 path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
@@ -78,18 +81,25 @@ class SQLiteLedger(Ledger):
                 self._db.executescript(_SCHEMA)
             else:
                 check_format(stored_format, path)
+            self._columns = [name for _, name, *_ in self._db.execute("PRAGMA table_info(blocks)")]
 
     def marker(self) -> str | None:
+        # The connection goes on reading a file that was deleted or replaced, which no other process sees.
+        if self._marked_inodes not in (None, _inodes(self._path)):
+            return None
         found = self._execute("SELECT marker FROM outputs WHERE output = ?")
         return found[0][0] if found else None
 
     def set_marker(self, token: str) -> None:
+        self._add_files_column()
         self._execute("INSERT OR REPLACE INTO outputs VALUES (?, ?)", token)
         # Unlike a row, the marker has to survive a power cut.
         with self._access():
             self._db.execute("PRAGMA wal_checkpoint(FULL)")
+        self._marked_inodes = _inodes(self._path)
 
     def put(self, stage: str, rows: Iterable[tuple[Row, bytes | None]]) -> None:
+        self._add_files_column()
         # `as_dict` converts numpy's integers, which sqlite3 would store as blobs.
         values = ((self._output, stage, *row.as_dict().values(), record) for row, record in rows)
         for batch in in_batches(values):
@@ -98,12 +108,13 @@ class SQLiteLedger(Ledger):
                 self._db.executemany(_PUT_UNLESS_DONE, batch)
 
     def row(self, stage: str, block: int) -> Row | None:
-        found = self._execute(f"{_SELECT_ROWS} AND block = ?", stage, int(block))
+        found = self._execute(f"{self._select_rows()} AND block = ?", stage, int(block))
         return Row(*found[0]) if found else None
 
     def rows(self, stage: str, state: int) -> Iterator[Row]:
+        query = f"{self._select_rows()} AND state = ? {_NEXT_PAGE}"
         last_block = -1
-        while page := self._execute(f"{_SELECT_ROWS} AND state = ? {_NEXT_PAGE}", stage, state, last_block):
+        while page := self._execute(query, stage, state, last_block):
             rows = [Row(*columns) for columns in page]
             yield from rows
             last_block = rows[-1].block
@@ -136,6 +147,10 @@ class SQLiteLedger(Ledger):
     def forget_unfinished(self, stage: str) -> None:
         self._execute(f"DELETE {_FROM_STAGE} AND state != ?", stage, DONE)
 
+    def forget(self, stage: str, blocks: Iterable[int]) -> None:
+        for batch in in_batches(map(int, blocks)):
+            self._execute(f"DELETE {_FROM_STAGE} AND block IN ({_placeholders(len(batch))})", stage, *batch)
+
     def keep_only(self, stages: Sequence[str]) -> None:
         query = f"DELETE FROM blocks WHERE output = ? AND stage NOT IN ({_placeholders(len(stages))})"
         self._execute(query, *stages)
@@ -147,6 +162,18 @@ class SQLiteLedger(Ledger):
     def close(self) -> None:
         with self._lock:
             self._db.close()
+
+    def _select_rows(self) -> str:
+        """Return the start of a query for a stage's rows. A ledger of release 0.1.0 lacks the last column."""
+        columns = [name for name in _ROW_COLUMNS if name in self._columns]
+        return f"SELECT {', '.join(columns)} {_FROM_STAGE}"
+
+    def _add_files_column(self) -> None:
+        """Bring a ledger of release 0.1.0 up to date. Only a run does so, since `status` must not write."""
+        if "files" not in self._columns:
+            with self._access():
+                self._db.execute("ALTER TABLE blocks ADD COLUMN files TEXT DEFAULT ''")
+            self._columns.append("files")
 
     def _execute(self, query: str, *values: Any) -> list[Any]:
         """Run a query and return its results. Its first `?` is the output's id, and the rest are `values`."""
@@ -182,4 +209,37 @@ class SQLiteLedger(Ledger):
                 name = getattr(error, "sqlite_errorname", "")
                 if name in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE"):
                     raise OSError(errno.ENOSPC, "No space left on device", str(self._path)) from None
+                if name.startswith(_DAMAGED):
+                    raise LedgerUnavailable(
+                        f"the ledger {self._path} is damaged ({error}), so its finished blocks are lost; "
+                        "start over with overwrite=True (--overwrite), or delete that file"
+                    ) from None
                 raise LedgerUnavailable(f"cannot use the ledger {self._path}: {error}") from None
+
+
+def is_damaged(path: Path) -> bool:
+    """Return whether there is a ledger at `path` that SQLite cannot make sense of. This reads all of it."""
+    if not path.exists():
+        return False
+    try:
+        with closing(sqlite3.connect(path, timeout=_BUSY_SECONDS)) as db:
+            return db.execute("PRAGMA quick_check").fetchall() != [("ok",)]
+    except sqlite3.Error as error:
+        return getattr(error, "sqlite_errorname", "").startswith(_DAMAGED)
+
+
+def delete(path: Path) -> None:
+    """Delete the ledger at `path` without opening it, which works even if it is damaged or the disk full."""
+    for suffix in _FILE_SUFFIXES:
+        Path(f"{path}{suffix}").unlink(missing_ok=True)
+
+
+def _inodes(path: Path) -> list[int | None]:
+    """Return the inode of each of a ledger's files, or None for one that is missing."""
+    inodes: list[int | None] = []
+    for suffix in _FILE_SUFFIXES:
+        try:
+            inodes.append(Path(f"{path}{suffix}").stat().st_ino)
+        except FileNotFoundError:
+            inodes.append(None)
+    return inodes

@@ -69,7 +69,7 @@ def claim_outputs(
         board_folder = str((lead or folder).path) if has_workers else None
         folder.write("run", run=run_token, lead=board_folder, since=time.time())
         kept_keys = [manifest.stage_key(name) for name in manifest.tokens] if decision.resumes else []
-        ledger = ledgers.claim(folder, manifest.id, operation.path, policy.db, kept_keys)
+        ledger = ledgers.claim(folder, manifest.id, operation.path, policy.db, kept_keys, policy.overwrite)
         held.enter_context(ledger)
         plan.store(folder, beside=lead)
         lead = lead or folder

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 from volproc.engine.driver.output_run import OutputRun
 from volproc.engine.driver.progress import Progress
+from volproc.engine.errors import DISK_FULL, is_out_of_space
 from volproc.engine.status import Failure, Report, stage_report
+from volproc.errors import RunFailed
 from volproc.graph.operation import Operation
 from volproc.text import counted, duration
 
@@ -55,6 +57,24 @@ def explain_failure(report: Report, runs: Mapping[Operation, OutputRun], why_sto
         lines += details[:1]
     lines.append(f"Finished blocks are kept, and {HOW_TO_RESUME}.")
     return "\n".join(lines)
+
+
+def full_disk_message(error: OSError) -> str:
+    return (
+        f"{DISK_FULL} ({error}); free some space, for example with `volproc clean` on a finished output, "
+        "which deletes only its intermediates, logs and ledger"
+    )
+
+
+@contextmanager
+def explaining_full_disk() -> Iterator[None]:
+    """Name the way out if the disk is too full even to begin a run, or to report on it."""
+    try:
+        yield
+    except OSError as error:
+        if not is_out_of_space(error):
+            raise
+        raise RunFailed(f"{full_disk_message(error)}. Then run again", Report(False)) from None
 
 
 def print_summary(report: Report, progress: Progress) -> None:

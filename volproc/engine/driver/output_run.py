@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import logging
 import shutil
 import time
 from dataclasses import asdict, dataclass, replace
@@ -11,15 +11,22 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from volproc.engine.driver import lost_blocks
+from volproc.engine.errors import RunStopped
 from volproc.engine.planning.dag import check_limits
 from volproc.engine.planning.resume import Decision, with_recipe
 from volproc.engine.status import StageSummary
+from volproc.engine.workfolder import ledgers
 from volproc.errors import StaleOutput
 from volproc.graph import run_state
 from volproc.graph.stage import Stage
 from volproc.ledger import DONE, FAILED, Ledger
 from volproc.storage.fs.atomic import write_bytes
-from volproc.storage.manifest import Manifest
+from volproc.storage.manifest import Manifest, new_token
+from volproc.storage.output import FileOutput
+from volproc.text import counted
+
+log = logging.getLogger("volproc")
 
 _PREPARED_FILE = "ready"  # a stage's folder holds a file of this name once the stage is prepared
 
@@ -134,6 +141,7 @@ class OutputRun:
         self.manifest = decision.manifest
         self.stages = decision.stages
         self.ledger = ledger
+        self._marker = ledger.marker()
         self.stage_runs: list[StageRun] = []  # empty until the shape of the outputs is known
 
     def begin(self) -> None:
@@ -153,6 +161,24 @@ class OutputRun:
         self._store(with_recipe(self.manifest, self.operation, self.stages))
         self._start_stages()
 
+    def require_intact(self) -> None:
+        """Stop the run if an unfinished output or its ledger has been deleted or replaced."""
+        if self.manifest.complete or self.manifest.recipe is None:
+            return
+        ledgers.require_marker(self.folder, self.ledger, self._marker, self.path)
+        for stage_run in self.stage_runs:
+            if stage_run.finished:
+                stage_run.stage.require_all_rows()
+        if isinstance(self.operation.outputs[0], FileOutput):
+            return  # it is written only at the end
+        stored = self.operation.read_manifest(self._decision.workdir)
+        if stored is None or stored.tokens != self.manifest.tokens:
+            paths = " or ".join(output.path for output in self.operation.outputs)
+            raise RunStopped(
+                f"{paths} was moved, deleted or replaced during the run; "
+                "put it back to keep its blocks, or leave its path empty to start over"
+            )
+
     def finish(self) -> None:
         """Publish the outputs and mark them complete. All blocks must be done."""
         for result in self.operation.inputs.values():
@@ -161,7 +187,12 @@ class OutputRun:
                     f"{result} changed while {self.path} was being made from it, so its blocks may be mixed; "
                     'run again with on_change="redo" (--on-change redo)'
                 )
+        for stage_run in self.stage_runs:
+            loss = self._void_lost_blocks(stage_run)
+            if loss:
+                raise RunStopped(loss)
         findings = self.operation.finish(self.stages)
+        self.require_intact()
         self.write_summary()  # a complete output must never have an unfinished summary
         self._store(replace(self.manifest, complete=True, findings=findings))
         self.write_summary()  # again, with the new edition of the manifest
@@ -183,8 +214,7 @@ class OutputRun:
         stages = self.stages if self.manifest.recipe is not None else []
         self.folder.bind(stages, self.manifest, self.ledger)
         self.stage_runs = [StageRun(self, stage) for stage in stages]
-        # What a stage left is of use only if all the stages before it are there too.
-        resumed = list(itertools.takewhile(StageRun.was_prepared_before, self.stage_runs))
+        resumed = self._resume_stages()
         self._delete_other_stages([stage_run.stage.key for stage_run in resumed])
 
         outputs_exist = self._decision.stored is not None and not self._decision.deletes
@@ -196,8 +226,52 @@ class OutputRun:
         for stage_run in resumed:
             stage_run.failed_before = self.ledger.count(stage_run.stage.key, FAILED)
             self.ledger.forget_unfinished(stage_run.stage.key)
-            stage_run.start_counting()
         self.write_summary()
+
+    def _resume_stages(self) -> list[StageRun]:
+        """Count and return the first stages, as far as what earlier runs left of them can be trusted."""
+        resumed: list[StageRun] = []
+        for stage_run in self.stage_runs:
+            # What a stage left is of use only if all that it was made from is there too.
+            follows_previous = bool(resumed) and stage_run.stage.follows is resumed[-1].stage
+            could_start = follows_previous or all(before.finished for before in resumed)
+            if not could_start or not stage_run.was_prepared_before():
+                break
+            if lost_blocks.worth_searching(stage_run.stage):
+                loss = self._void_lost_blocks(stage_run)
+                if loss:
+                    log.warning("%s", loss)
+                if not stage_run.was_prepared_before():
+                    break
+            stage_run.start_counting()
+            resumed.append(stage_run)
+        return resumed
+
+    def _void_lost_blocks(self, stage_run: StageRun) -> str | None:
+        """Have a stage's blocks computed again if their chunks are gone. If any are, return what to say."""
+        stage = stage_run.stage
+        missing_array = lost_blocks.missing_array(stage)
+        lost = [] if missing_array else lost_blocks.find(stage)
+        if not missing_array and not lost:
+            return None
+        self.require_intact()  # nothing may be written to an output that is no longer this one
+
+        # Missing chunks read as zeros, so all that may have read them is void too: other outputs, which the
+        # new revision makes stale, and the later stages. The rows go last, so that a kill hides nothing.
+        self._store(replace(self.manifest, revision=new_token()))
+        position = self.stage_runs.index(stage_run)
+        first_void = position if missing_array else position + 1
+        for void in reversed(self.stage_runs[first_void:]):
+            (void.stage.folder / _PREPARED_FILE).unlink(missing_ok=True)
+        self.ledger.forget(stage.key, lost)
+
+        loss = f"chunks of {counted(len(lost), 'finished block')} are"
+        if missing_array:
+            loss = f"the array {missing_array} is"
+        return (
+            f"{loss} gone from stage {stage.name} of {self.path}; "
+            "the lost blocks must be computed again, and so must all that was made from them"
+        )
 
     def _delete_other_stages(self, kept_keys: list[str]) -> None:
         others = [folder for folder in self.folder.stages.glob("*") if folder.name not in kept_keys]

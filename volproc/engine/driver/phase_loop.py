@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from volproc.engine.driver.outcome import full_disk_message
 from volproc.engine.driver.output_run import StageRun
 from volproc.engine.driver.phases import Phase, Runs, next_phase
 from volproc.engine.driver.progress import Progress
@@ -18,6 +19,7 @@ PhaseRunner = Callable[[Phase, Callable[[], bool]], bool]
 _EARLY_FAILURES = 20  # failed blocks that stop a stage that has finished none
 _MANY_FAILURES = 1000  # failed blocks that stop any stage
 _IDLE_ROUNDS = 3  # phases without a finished block that stop a stage
+_CHECK_SECONDS = 1.0  # between two checks that the outputs and their ledgers are still there
 
 
 def drive(runs: Runs, run_phase: PhaseRunner, progress: Progress, retries: int) -> str | None:
@@ -30,7 +32,7 @@ def drive(runs: Runs, run_phase: PhaseRunner, progress: Progress, retries: int) 
     except OSError as error:
         if not is_out_of_space(error):
             raise
-        return f"{DISK_FULL} ({error}); free some space"
+        return full_disk_message(error)
     return None
 
 
@@ -67,6 +69,7 @@ class PhaseMonitor:
         self._progress = progress
         self._retries = retries
         self._next_count = 0.0
+        self._next_check = time.monotonic() + _CHECK_SECONDS
         self._failures_seen: dict[StageRun, int] = {}
 
     def should_stop(self) -> bool:
@@ -74,6 +77,10 @@ class PhaseMonitor:
         start = time.monotonic()
         if start < self._next_count:
             return False
+        if start >= self._next_check:
+            for output_run in dict.fromkeys(stage_run.output_run for stage_run in self._phase):
+                output_run.require_intact()
+            self._next_check = time.monotonic() + _CHECK_SECONDS
         self.recount()
         # Counting a million rows takes a while and slows the workers, so it gets a thirtieth of the time.
         self._next_count = start + max(0.02, 30 * (time.monotonic() - start))

@@ -23,6 +23,7 @@ def next_phase(runs: Runs) -> Phase:
     phase: Phase = {}
     for output_run in runs.values():
         output_run.fix_recipe()
+        output_run.require_intact()
         _add_stages(output_run, runs, phase)
         if _can_finish(output_run, runs):
             output_run.finish()

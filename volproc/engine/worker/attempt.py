@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from volproc.engine.errors import DISK_FULL, MEMORY_ADVICE, RunStopped, disk_full_error, is_out_of_space
 from volproc.engine.workfolder.folder import WorkFolder
-from volproc.graph.block import Block
+from volproc.graph.block import Block, encode_files
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import DONE, FAILED, OPEN, LedgerUnavailable, Row
 from volproc.ledger.records import encode
@@ -135,7 +135,10 @@ class Attempt:
                     write = self.block.writes.pop(0)  # popped, so that its array is freed
                     write()
             seconds = time.time() - self._row.time
-            done = replace(self._row, state=DONE, seconds=seconds, memory=peak_memory(), error="")
+            files = encode_files(self.block.files)
+            done = replace(
+                self._row, state=DONE, seconds=seconds, memory=peak_memory(), error="", files=files
+            )
             self._store(done, self._record)
 
     def fail(self, error: str) -> None:

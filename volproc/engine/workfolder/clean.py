@@ -12,10 +12,11 @@ from volproc.engine.workfolder.board import BOARD_FILE
 from volproc.engine.workfolder.folder import SECRET_FILE
 from volproc.engine.workfolder.locate import Location, locate
 from volproc.errors import InputError
-from volproc.ledger.database import SQLITE_FILE
+from volproc.ledger import sqlite
+from volproc.ledger.database import SQLITE, SQLITE_FILE
 
-_FILES_OF_RUNS = (BOARD_FILE, "run.json", "fence", SECRET_FILE)
-_LEDGER_FILES = (SQLITE_FILE, f"{SQLITE_FILE}-wal", f"{SQLITE_FILE}-shm")
+# Without the fence, no worker can write. Without the state, no run trusts what a kill leaves of the rest.
+_FILES_OF_RUNS = ("fence", "state.json", BOARD_FILE, "run.json", SECRET_FILE)
 # These take a few kilobytes, and `status`, `audit` and `report` need them.
 _USUALLY_KEPT = ("summary.json", "audit.json", "lock", "plan.json", saved_plan.PICKLE_FILE)
 
@@ -40,15 +41,20 @@ def clean(
 
 
 def _clean_folder(location: Location, db: str | None, whole: bool) -> None:
-    """Remove files by name only, since the folder may also hold the work folders of other outputs."""
+    """Remove files by name only, since the folder may also hold the work folders of other outputs.
+
+    Nothing is written and no SQLite ledger is opened, so this works on a full disk.
+    """
     folder = location.folder
-    folder.fence("")
-    with ledgers.stored_ledger(folder, location.manifest.id, ledgers.database(db)) as ledger:
-        (folder.path / "state.json").unlink(missing_ok=True)
-        if ledger is not None:
-            ledger.drop()
-    for name in (*_FILES_OF_RUNS, *_LEDGER_FILES):
+    state = folder.read("state")
+    if state is not None and state["db"] != SQLITE:
+        with ledgers.stored_ledger(folder, location.manifest.id, ledgers.database(db)) as ledger:
+            (folder.path / "state.json").unlink()
+            if ledger is not None:
+                ledger.drop()
+    for name in _FILES_OF_RUNS:
         (folder.path / name).unlink(missing_ok=True)
+    sqlite.delete(folder.path / SQLITE_FILE)
     for inner_folder in (folder.stages, folder.logs):
         if inner_folder.exists():
             shutil.rmtree(inner_folder)

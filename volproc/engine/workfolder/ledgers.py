@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.errors import InputError
-from volproc.ledger import Database, Ledger, LedgerUnavailable
+from volproc.ledger import Database, Ledger, LedgerUnavailable, sqlite
 from volproc.ledger.database import SQLITE, SQLITE_FILE
 from volproc.storage.manifest import new_token
 
@@ -50,14 +50,26 @@ def _candidates(folder: WorkFolder, stored: Database, given: Database) -> list[D
     return [given, stored] if given.shared else [stored]
 
 
-def claim(folder: WorkFolder, output_id: str, path: str, db: Database, kept_keys: Sequence[str]) -> Ledger:
+def claim(
+    folder: WorkFolder,
+    output_id: str,
+    path: str,
+    db: Database,
+    kept_keys: Sequence[str],
+    overwrite: bool = False,
+) -> Ledger:
     """Open the ledger of the output at `path` in `db`, for a new run.
 
     It will hold the finished blocks of the stages `kept_keys`, even if they were in another database.
+    If they are lost, `overwrite` lets the output start over where the run would else be refused.
     """
+    state = folder.read("state")
+    file = folder.path / SQLITE_FILE
+    is_disowned = state is not None and not state["markers"]  # by `require_marker`
+    if not kept_keys or is_disowned or (overwrite and sqlite.is_damaged(file)):
+        sqlite.delete(file)
     with ExitStack() as on_error:
         ledger = on_error.enter_context(db.open(output_id, folder.path))
-        state = folder.read("state")
         if state is not None and state["id"] != output_id:
             _drop_rows_of_replaced_output(folder, state["id"], db)
             state = None
@@ -66,7 +78,7 @@ def claim(folder: WorkFolder, output_id: str, path: str, db: Database, kept_keys
         if not belongs_to_folder:
             # None among the markers means that the last run was killed while it claimed an empty ledger.
             if state and kept_keys and None not in markers:
-                _move_progress(folder, output_id, path, state["db"], db, ledger, kept_keys)
+                _move_progress(folder, output_id, path, state["db"], db, ledger, kept_keys, overwrite)
             else:
                 ledger.drop()
         # The folder accepts both markers while the ledger's changes, so a kill cannot part the two.
@@ -77,6 +89,19 @@ def claim(folder: WorkFolder, output_id: str, path: str, db: Database, kept_keys
         ledger.retry_on_disconnect()
         on_error.pop_all()
     return ledger
+
+
+def require_marker(folder: WorkFolder, ledger: Ledger, marker: str | None, path: str) -> None:
+    """Raise `LedgerUnavailable` if the ledger of the output at `path` has lost the marker of this run."""
+    if ledger.marker() == marker:
+        return
+    state = folder.read("state")
+    if state is not None and state["markers"] == [marker] and state["db"] == SQLITE:
+        # SQLite would mix what is left of the old files with the new ones, so the folder disowns them all.
+        folder.write("state", id=state["id"], db=SQLITE, markers=[])
+    raise LedgerUnavailable(
+        f"the ledger of {path} was deleted or replaced during the run, so its finished blocks are unknown"
+    )
 
 
 def _drop_rows_of_replaced_output(folder: WorkFolder, output_id: str, db: Database) -> None:
@@ -93,19 +118,20 @@ def _move_progress(
     new_db: Database,
     new_ledger: Ledger,
     kept_keys: Sequence[str],
+    overwrite: bool,
 ) -> None:
     """Copy the finished blocks of the stages `kept_keys` from the database that the folder names."""
     remedy = "name the database that holds it, or start over with overwrite=True (--overwrite)"
     try:
         with stored_ledger(folder, output_id, new_db) as old_ledger:
-            if old_ledger is None and old_db != SQLITE:
+            if old_ledger is None and old_db != SQLITE and not overwrite:
                 raise InputError(
                     f"the progress of {path} is no longer in the database {old_db}, "
                     f"or a copy of the output has gone on with it; {remedy}"
                 )
             new_ledger.drop()
             if old_ledger is None:
-                log.warning("the ledger of %s has been deleted, so all its blocks are computed again", path)
+                log.warning("the ledger of %s has been lost, so all its blocks are computed again", path)
                 return
             log.warning("the progress of %s is in the database %s; moving it to %s", path, old_db, new_db)
             for key in kept_keys:

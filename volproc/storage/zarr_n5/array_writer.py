@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,7 @@ from volproc.algorithms.boxes import Box
 from volproc.storage.file_metadata import ArrayLayout
 from volproc.storage.fs import kvstore, paths
 from volproc.storage.meta import Meta
+from volproc.storage.zarr_n5 import nodes
 from volproc.storage.zarr_n5.array_reader import ChunkedReader
 from volproc.storage.zarr_n5.metadata import arrays, dialects, extras
 from volproc.storage.zarr_n5.nodes import Node
@@ -23,17 +27,60 @@ _DAMAGED_FILE = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "DATA_LOSS", "OUT_OF
 
 
 class ArrayWriter(ChunkedReader):
-    """Reads and writes an array that was created from a `level_node`."""
+    """Reads and writes an array that was created from a `level_node`.
+
+    Each chunk is a file, or each shard if there are shards. A file's number is its place in their grid, in C
+    order.
+    """
 
     def __init__(self, path: str, location: str, kind: str, level: int, meta: Meta) -> None:
         super().__init__(path, location, kind, level, meta, meta.axes)
 
     def write(self, index: Box, data: NDArray[Any]) -> None:
         """Store a box of whole chunks or shards, durably. One that is all zeros gets no file."""
+        # tensorstore would make the folders of a moved array anew, and they would be in the next run's way.
+        if not paths.is_remote(self.location) and not self.exists():
+            raise self._gone_error()
         try:
             self._write_over_damage(index, data)
         except ValueError as error:
             raise kvstore.translate_error(error, "write", self.location) from error
+
+    def exists(self) -> bool:
+        """Return whether the array's metadata is there."""
+        node = nodes.read_node(self.location, self.kind)
+        return node is not None and node.array is not None
+
+    def files_of(self, index: Box, data: NDArray[Any]) -> Iterator[tuple[int, bool]]:
+        """Yield the number of each file in a box, and whether writing `data` there must leave that file."""
+        for position in self._positions_within(index):
+            within_data = []
+            for at, length, part in zip(position, self._file_shape, index, strict=True):
+                begin = at * length - part.start
+                within_data.append(slice(begin, begin + length))
+            voxels = data[tuple(within_data)]
+            yield self._number(position), bool(voxels.flat[0] or voxels.any())  # one voxel often settles it
+
+    def stored_files(self) -> NDArray[np.bool_]:
+        """Return for each file number whether the file exists."""
+        stored = np.zeros(math.prod(self._file_counts), bool)
+        ndim = len(self._file_counts)
+        for names in _numbered_files(f"{self.location}/{self._key_prefix}".rstrip("/"), ndim):
+            position = [int(name) for name in names]
+            if self.kind == "n5":
+                position.reverse()
+            if all(at < count for at, count in zip(position, self._file_counts, strict=True)):
+                stored[self._number(position)] = True
+        return stored
+
+    def has_files(self, numbers: Iterable[int]) -> bool:
+        """Return whether the files with these numbers exist. It suits a few files only."""
+        keys = [self._key(np.unravel_index(number, self._file_counts)) for number in numbers]
+        if not paths.is_remote(self.location):
+            return all(os.path.exists(f"{self.location}/{key}") for key in keys)
+        with paths.reaching("list", self.location) as store:
+            listings = [store.list(store.KeyRange(key, f"{key}0")) for key in keys]
+            return all(key.encode() in listing.result() for key, listing in zip(keys, listings, strict=True))
 
     def _metadata_override(self, array: Node) -> None:
         # The metadata that volproc wrote needs no repair, and a repair drops options that writing needs.
@@ -50,8 +97,8 @@ class ArrayWriter(ChunkedReader):
         except ValueError as error:
             if not str(error).startswith(_DAMAGED_FILE):
                 raise
-            for key in self._files_within(index):
-                paths.remove(self.location, key)
+            for position in self._positions_within(index):
+                paths.remove(self.location, self._key(position))
             self._store(array[index], data)
 
     def _store(self, view: Any, data: NDArray[Any]) -> None:
@@ -65,21 +112,64 @@ class ArrayWriter(ChunkedReader):
             view = view.with_transaction(transaction)
             view.write(data, can_reference_source_data_indefinitely=True).result()
 
-    def _files_within(self, index: Box) -> list[str]:
-        """Return the keys of the chunks, or of the shards, that lie wholly within a box."""
+    @cached_property
+    def _file_shape(self) -> tuple[int, ...]:
         layout = _layout_for(self.meta)
-        file_shape = layout.shards or layout.chunks or ()
+        return layout.shards or layout.chunks or ()
+
+    @cached_property
+    def _file_counts(self) -> tuple[int, ...]:
+        """The number of files along each axis."""
+        sizes = zip(self.meta.shape, self._file_shape, strict=True)
+        return tuple(math.ceil(array_length / file_length) for array_length, file_length in sizes)
+
+    @property
+    def _key_prefix(self) -> str:
+        return "c/" if self.kind == "zarr3" else ""
+
+    def _key(self, position: Sequence[Any]) -> str:
+        """Return the path within the array of the file at a position in the grid."""
+        ordered = position[::-1] if self.kind == "n5" else position
+        return self._key_prefix + "/".join(map(str, ordered))
+
+    def _number(self, position: Sequence[int]) -> int:
+        number = 0
+        for at, count in zip(position, self._file_counts, strict=True):
+            number = number * count + at
+        return number
+
+    def _positions_within(self, index: Box) -> Iterator[tuple[int, ...]]:
+        """Return the positions in the grid of the files that lie wholly within a box."""
         ranges = []
-        for part, file_length, array_length in zip(index, file_shape, layout.shape, strict=True):
+        for part, file_length, array_length in zip(index, self._file_shape, self.meta.shape, strict=True):
             first = math.ceil(part.start / file_length)
             # At the end of the array, the last file counts although it is not full.
             at_the_end = part.stop == array_length
             end = math.ceil(part.stop / file_length) if at_the_end else part.stop // file_length
             ranges.append(range(first, end))
-        if self.kind == "n5":
-            ranges.reverse()
-        prefix = "c/" if self.kind == "zarr3" else ""
-        return [prefix + "/".join(map(str, position)) for position in itertools.product(*ranges)]
+        return itertools.product(*ranges)
+
+
+def _numbered_files(folder: str, depth: int) -> Iterator[list[str]]:
+    """Yield the parts of each path below `folder` that consists of `depth` numbers, such as 0/12/3."""
+    if paths.is_remote(folder):
+        with paths.reaching("list", folder) as store:
+            keys = store.list().result()
+        for key in keys:
+            names = key.decode().split("/")
+            if len(names) == depth and all(map(str.isdecimal, names)):
+                yield names
+        return
+    try:
+        entries = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return  # any other error is raised, since it does not show that the files are gone
+    for name in filter(str.isdecimal, entries):
+        if depth == 1:
+            yield [name]
+        else:
+            for inner_names in _numbered_files(f"{folder}/{name}", depth - 1):
+                yield [name, *inner_names]
 
 
 def level_node(path: str, kind: str, meta: Meta, codec: str | None = None, *, as_bytes: bool = False) -> Node:
