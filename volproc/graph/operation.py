@@ -147,11 +147,11 @@ class Operation(ABC):
     def write_manifest(self, manifest: Manifest, workdir: str | None) -> None:
         """Store `manifest` with each output. The later ones also get the path to the first."""
         first, *others = self.outputs
-        first.write_manifest(replace(manifest, lead=None), workdir)
-        for output in others:
+        first.write_manifest(replace(manifest, lead=None, position=0), workdir)
+        for position, output in enumerate(others, 1):
             remote = "://" in first.path or "://" in output.path
             lead = first.path if remote else os.path.relpath(first.path, output.path)
-            output.write_manifest(replace(manifest, lead=lead), workdir)
+            output.write_manifest(replace(manifest, lead=lead, position=position), workdir)
 
     def delete_outputs(self, workdir: str | None) -> None:
         for output in self.outputs:

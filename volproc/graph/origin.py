@@ -1,7 +1,7 @@
 """Origins: where the levels of a volume come from, which is either an input or an output.
 
 Both kinds have the same members: `path`, `operation`, `output`, and the methods `levels`, `open`,
-`identity` and `output_id`.
+`identity`, `output_id` and `output_position`.
 """
 
 from __future__ import annotations
@@ -48,6 +48,13 @@ class InputOrigin:
         """Return the id and revision of one level, or None if volproc did not make it."""
         manifest = self._readers[level].manifest()
         return None if manifest is None else manifest.identity()
+
+    def output_position(self, level: int) -> int:
+        """Return the place of the image among the outputs of the operation that made it, from 0."""
+        manifest = self._readers[level].manifest()
+        if manifest is None or manifest.lead is None:
+            return 0
+        return manifest.position or 1  # release 0.1.0 says only that it is not the first
 
     def changed(self) -> bool:
         """Return whether a stored level differs from when the current run took its identity."""
@@ -141,6 +148,11 @@ class OutputOrigin:
         if self.base is not None and level < len(self.base.levels()):
             return self.base.output_id(level)
         return self.operation.output_id()
+
+    def output_position(self, level: int) -> int:
+        if self.base is not None and level < len(self.base.levels()):
+            return self.base.output_position(level)
+        return list(self.operation.outputs).index(self.output)
 
 
 Origin = InputOrigin | OutputOrigin

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 
@@ -11,6 +12,8 @@ class Producer(Protocol):
 
     @property
     def workdir(self) -> str | None: ...
+    @property
+    def outputs(self) -> Sequence[object]: ...
     def output_id(self) -> dict[str, Any]: ...
     def shape_is_known(self) -> bool: ...
     def is_finished(self) -> bool: ...
@@ -37,6 +40,10 @@ class Result(ABC):
     def output_id(self) -> dict[str, Any] | None:
         """Return the id and revision of the result, or None if volproc does not make it. This is cheap."""
         return None if self.operation is None else self.operation.output_id()
+
+    def output_position(self) -> int:
+        """Return the place of the result among the outputs of the operation that makes it, from 0."""
+        return 0
 
     def stores(self) -> list[str]:
         """Return the paths that reading the result reads. No output may replace one of them."""

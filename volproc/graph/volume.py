@@ -237,6 +237,9 @@ class Volume(Result):
     def output_id(self) -> dict[str, Any] | None:
         return self.origin.output_id(self.level)
 
+    def output_position(self) -> int:
+        return self.origin.output_position(self.level)
+
     def require_finished(self) -> None:
         if self.operation is not None:
             self.operation.require_finished()

@@ -40,6 +40,7 @@ class Manifest:
     edition: int = 0  # counts the writes, so that a work folder can tell an older copy of its output
     # For the later outputs of an operation: the path to its first output, whose work folder they share.
     lead: str | None = None
+    position: int = 0  # the place of this output among those of its operation
     void: bool = False  # true while what is stored is being deleted, to make way for a new output
     volproc: str = VERSION
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from volproc.engine.driver.phases import Phase
 from volproc.engine.worker.attempt import Attempt, StageContext, set_up
+from volproc.graph.recipe.description import ignoring_built_state
 from volproc.graph.stage import BlockFunction
 
 
@@ -21,7 +22,11 @@ def run_phase(run_token: str, retries: int, phase: Phase, should_stop: Callable[
             retries=retries,
             links=[(before.stage, before.wanted) for before in links],
         )
-        with set_up(stage_run.stage) as function:
+        recipe = stage_run.stage.recipe()
+        with (
+            ignoring_built_state(recipe, stage_run.output_run.operation),
+            set_up(stage_run.stage) as function,
+        ):
             for index in np.flatnonzero(~stage_run.skipped()):
                 _try_block(context, function, int(index))
                 if should_stop():

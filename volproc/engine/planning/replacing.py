@@ -7,11 +7,15 @@ from collections.abc import Sequence
 from volproc.engine.planning.resume import Decision
 from volproc.errors import InputError
 from volproc.graph import run_state
+from volproc.storage.zarr_n5.images import require_finished_array
 from volproc.text import listed
 
 
 def check_replacements(decisions: Sequence[Decision]) -> None:
-    """Refuse a run that would harm what the user's code reads, or data that is in the way of an output."""
+    """Refuse a run that would harm what the user's code reads, or data that is in the way of an output.
+
+    What that code reads must also be finished.
+    """
     operations = [decision.operation for decision in decisions]
     inputs = [result for operation in operations for result in operation.inputs.values()]
     checked_before = {path for result in inputs for path in result.stores()}
@@ -29,6 +33,8 @@ def check_replacements(decisions: Sequence[Decision]) -> None:
                     f"{output.path} cannot be replaced while it holds {listed(in_the_way)}, which volproc "
                     "did not write as part of it; move that away, or choose another output"
                 )
+    for path in read_by_code:
+        require_finished_array(path)
 
 
 def deleted_paths(decision: Decision) -> list[str]:

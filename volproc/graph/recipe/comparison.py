@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+DETAILS = "(details)"  # the key of what a stage's recipe holds beyond that of release 0.1.0
 _LONGEST_VALUE = 70  # characters in a message
 
 
@@ -19,6 +20,8 @@ def differences(old: Any, new: Any, where: str = "") -> list[str]:
         return [f"{where}: it is not the one used before, or has been made anew"]
     lines = []
     for key in old | new:
+        if key == DETAILS and key not in old:
+            continue  # a recipe of release 0.1.0 is compared as that release did
         lines += differences(old.get(key), new.get(key), f"{where}.{key}".lstrip("."))
     return lines
 

@@ -1,11 +1,13 @@
 """Describing parameters, inputs and the user's code as readable JSON.
 
 Equal values get the same description in every process, and other values get another. Descriptions are
-stored in outputs, so the keys and texts in this module must not change.
+stored in outputs, so the keys and texts in this module must not change. What release 0.1.0 overlooked is
+therefore described apart, as *details*, which are compared only if the stored recipe has them.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import json
@@ -13,14 +15,17 @@ import math
 import os
 import re
 import weakref
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from volproc.graph import run_state
-from volproc.graph.recipe import user_code
+from volproc.graph.recipe import built_state, user_code
+from volproc.graph.recipe.comparison import DETAILS
 from volproc.graph.recipe.syntax import code_digest, digest
 from volproc.graph.recipe.user_code import is_library_file, is_user_module, is_user_module_name
 from volproc.graph.result import Result
@@ -39,12 +44,32 @@ def describe(
     value that holds code keeps the description that it has in `saved`.
     """
     described = {}
+    details = {}
     for key, value in values.items():
         describer = _Describer(owner)
-        described[key] = describer.describe(value)
-        if saved and key in saved and describer.found_code:
-            described[key] = saved[key]
-    return described
+        with_details = describer.describe_with_details(value)
+        if describer.found_code and saved and key in saved:
+            with_details = saved[key], saved[DETAILS].get(key)
+        elif describer.found_code:
+            with_details = built_state.without_built_state(with_details)
+        described[key], details[key] = with_details
+    return described | {DETAILS: {key: each for key, each in details.items() if each}}
+
+
+@contextmanager
+def ignoring_built_state(values: Mapping[str, Any], owner: object) -> Iterator[None]:
+    """Have the code among `values` keep its description, whatever it builds during the `with` block."""
+    before = {}
+    for key, value in values.items():
+        describer = _Describer(owner)
+        with_details = describer.describe_with_details(value)
+        if describer.found_code:
+            before[key] = built_state.without_built_state(with_details)
+    try:
+        yield
+    finally:
+        for key in before:
+            built_state.remember(before[key], _Describer(owner).describe_with_details(values[key]))
 
 
 def describe_imported(value: Any) -> Any:
@@ -68,7 +93,20 @@ class _Describer:
         self._skip_assigned_globals = skip_assigned_globals
         # By id: the value, so that no other gets its id, and its description.
         self._seen: dict[tuple[int, bool], tuple[Any, Any]] = {}
+        self._details: list[tuple[str, Any]] = []  # values that are still to be described, with a label
+        self._noted_ids: set[int] = set()
+        self._results_met = 0
         self.found_code = False
+
+    def describe_with_details(self, value: Any) -> tuple[Any, dict[str, Any]]:
+        described = self.describe(value)
+        # The details come last, since the order in which values are met can change their descriptions.
+        details: dict[str, Any] = {}
+        self._captured = True
+        while self._details:
+            label, detail = self._details.pop(0)
+            details[f"{len(details) + 1} {label}"] = self.describe(detail)
+        return described, _shortened(details)
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, np.generic):
@@ -78,6 +116,7 @@ class _Describer:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         if isinstance(value, str):
+            self._note_subclass(value)
             # Recipes travel with outputs, and text that code captures may be a secret.
             return f"text {digest(value)}" if self._captured else _PASSWORD_IN_URL.sub(r"\1@", value)
         if value is None or type(value) in (bool, int):
@@ -97,7 +136,12 @@ class _Describer:
                 return f"its output {os.path.basename(str(value.path))}"
             if value.operation is None:
                 run_state.current().paths_in_recipes.update(value.stores())
+            if value.output_position():  # the outputs of one operation have the same id
+                self._details.append((f"output of input {self._results_met}", value.output_position()))
+            self._results_met += 1
             return _Describer(None).describe(value.identity())
+        if isinstance(value, dict | list | tuple | set | frozenset | np.ndarray):
+            self._note_subclass(value)
         if isinstance(value, dict):
             described = self._describe_each(value)
             if self._captured and len(value) > 1:  # code may loop over it, so its order counts
@@ -128,6 +172,8 @@ class _Describer:
             return {"method": self.describe(value.__func__), "of": self.describe(value.__self__)}
         if isinstance(value, type):
             return self._describe_class(value)
+        if isinstance(value, classmethod):
+            self._note("class method", value.__func__)
         if isinstance(value, property):
             return self.describe(value.fget)
         if isinstance(value, functools.cached_property):
@@ -137,6 +183,22 @@ class _Describer:
         if _only_wraps_a_function(value):
             return self.describe(value.__wrapped__)
         return self._describe_object(value)
+
+    def _note(self, label: str, detail: Any) -> None:
+        """Have a value described among the details, once."""
+        if id(detail) not in self._noted_ids:
+            self._noted_ids.add(id(detail))
+            self._details.append((label, detail))
+
+    def _note_subclass(self, value: Any) -> None:
+        """Note what a string or container has besides its content, as a NamedTuple has methods."""
+        if isinstance(value, defaultdict):
+            self._note("default", value.default_factory)
+        if is_user_module_name(type(value).__module__):
+            self._note(f"class {type(value).__name__}", type(value))
+            is_mutable = type(value).__hash__ is None
+            if is_mutable and getattr(value, "__dict__", None):
+                self._note("attributes", vars(value))
 
     def _describe_each(self, values: Mapping[Any, Any]) -> dict[str, Any]:
         described = {}
@@ -160,6 +222,8 @@ class _Describer:
         user_code.track(function.__module__, function.__qualname__)
         uses = user_code.values_used_by(function, skip_assigned_globals=self._skip_assigned_globals)
         described: dict[str, Any] = {"code": code_digest(code), **user_code.imported_modules(function)}
+        for module in user_code.modules_handed_on(function):
+            self._note(f"module {module.__name__}", module)
         if uses:
             described["uses"] = self._describe_captured(uses)
         return described
@@ -188,12 +252,18 @@ class _Describer:
             if not name.startswith(("_", "@")) and not isinstance(member, ModuleType):
                 members[name] = member
                 user_code.track(module.__name__, name)
+            elif isinstance(member, ModuleType) and member.__name__.startswith(f"{module.__name__}."):
+                self._note(f"module {member.__name__}", member)
         return self._describe_captured(members)
 
     def _describe_class(self, cls: type) -> Any:
         if not is_user_module_name(cls.__module__):
             return _public_name(cls)
         user_code.track(cls.__module__, cls.__qualname__)
+        if is_user_module_name(type(cls).__module__):
+            self._note("metaclass", type(cls))
+        if dataclasses.is_dataclass(cls):
+            self._details.append((f"defaults of {cls.__name__}", _field_defaults(cls)))
         members = {name: member for name, member in vars(cls).items() if _is_written_by_hand(name, member)}
         return {"bases": self.describe(cls.__bases__), "members": self._describe_captured(members)}
 
@@ -273,6 +343,16 @@ def _tensor_as_array(tensor: Any) -> Any:
     if "bfloat" in str(tensor.dtype):  # numpy has no such type
         tensor = tensor.float()
     return tensor.numpy()
+
+
+def _field_defaults(cls: Any) -> dict[str, Any]:
+    """Return by name the default of each field of a dataclass, or the function that makes it."""
+    defaults = {}
+    for field in dataclasses.fields(cls):
+        for default in (field.default, field.default_factory):
+            if default is not dataclasses.MISSING:
+                defaults[field.name] = default
+    return defaults
 
 
 def _is_written_by_hand(name: str, member: Any) -> bool:

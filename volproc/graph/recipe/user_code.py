@@ -94,6 +94,28 @@ def values_used_by(function: FunctionType, *, skip_assigned_globals: bool) -> di
     return values
 
 
+def modules_handed_on(function: FunctionType) -> list[ModuleType]:
+    """Return the user's modules that a function uses whole, as in `getattr(config, name)` or `f(config)`."""
+    variables = function.__globals__ | closure_of(function)
+    modules = []
+    for code in nested_code(function.__code__):
+        loaded: Any = None  # what the instructions so far have left on top of the stack, if that is known
+        for instruction in _instructions(code):
+            if is_user_module(loaded) and instruction.opname != "STORE_ATTR":
+                takes_attribute = instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
+                if takes_attribute and instruction.argval != "__dict__":
+                    loaded = vars(loaded).get(instruction.argval)
+                    continue
+                modules.append(loaded)
+            loads_variable = instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+            loaded = variables.get(instruction.argval) if loads_variable else None
+    return modules
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+
+
 def _operands(code: CodeType, *instruction_names: str) -> list[str]:
     """Return the names on which `code`, or code within it, uses these bytecode instructions."""
     instructions = (each for part in nested_code(code) for each in dis.get_instructions(part))
@@ -143,7 +165,7 @@ def _imports_in_bytecode(function: FunctionType) -> list[str]:
     package = function.__globals__.get("__package__")
     names = []
     for code in nested_code(function.__code__):
-        instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        instructions = _instructions(code)
         for position, instruction in enumerate(instructions):
             if instruction.opname == "IMPORT_NAME":
                 # The two instructions before it load the number of leading dots, and the members.

@@ -17,6 +17,7 @@ from volproc.storage.file_metadata import ArrayLayout, FileMetadata, OpenOptions
 from volproc.storage.fs import paths
 from volproc.storage.reader import Reader
 from volproc.storage.readers import hdf5
+from volproc.storage.zarr_n5.images import require_finished_array
 from volproc.storage.zarr_n5.metadata import dialects
 
 _STORED_ARRAY_TYPES = ("zarr.Array", "tensorstore.TensorStore", "h5py.Dataset")
@@ -38,6 +39,8 @@ class ObjectReader(Reader):
             raise InputError(
                 f"cannot read a {type(array).__name__} of {array.dtype}, shape {array.shape}"
             ) from None
+        for store in stores:
+            require_finished_array(store)
         path = stores[0] if stores else None
         layout = ArrayLayout(shape, dtype, _chunks_of(array))
         meta, stored_axes = interpret(layout, stated, options, path or "the array")

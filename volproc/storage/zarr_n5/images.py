@@ -263,6 +263,21 @@ def _member_names(group: Node) -> list[str]:
     return sorted(paths.entries(group.path), key=paths.natural_key)
 
 
+def require_finished_array(path: str) -> None:
+    """Raise `Unfinished` if volproc is still writing the local array at `path`. Any other path passes."""
+    array = nodes.read_node(path) if os.path.isdir(path) else None
+    if array is None:
+        return
+    _require_finished(array, MANIFEST_KEY)
+    folder, name = os.path.split(array.path)
+    is_level = extras.KEY in array.attributes and MANIFEST_KEY not in array.attributes
+    group = nodes.read_node(folder, array.kind) if is_level else None
+    if group is not None:
+        _require_finished(group, MANIFEST_KEY)
+        if name not in level_names(group):
+            _require_finished(group, LEVELS_MANIFEST_KEY)
+
+
 def _require_finished(group: Node, manifest_key: str) -> None:
     """Raise `Unfinished` if the group has a manifest under this key that does not say "complete"."""
     manifest = group.attributes.get(manifest_key)
