@@ -223,3 +223,95 @@ def test_a_second_run_on_any_output_of_a_running_stage_is_refused(tmp_path, work
         trace.untell("wait")
         runs.succeeds(first)
     assert np.array_equal(vp.open(tmp_path / "b.zarr").read(), IMAGE)
+
+
+def test_blocks_of_a_function_can_be_kept_across_a_new_halo(tmp_path):
+    vp.run(vp.map_blocks(IMAGE, tmp_path / "out.zarr", fn=np.copy, halo=1), **QUIET)
+    wider = vp.map_blocks(IMAGE, tmp_path / "out.zarr", fn=np.copy, halo=2)
+    assert vp.run(wider, on_change="keep", **QUIET).computed == 0
+
+
+def foreign_image(path, level="0"):
+    group = zarr.open_group(path, zarr_format=2)
+    group.create_array(level, data=IMAGE)
+    scale = [{"type": "scale", "scale": [1] * IMAGE.ndim}]
+    axes = [{"name": name, "type": "space"} for name in "zyx"[-IMAGE.ndim :]]
+    datasets = [{"path": level, "coordinateTransformations": scale}]
+    group.attrs["multiscales"] = [{"version": "0.4", "axes": axes, "datasets": datasets}]
+    return path
+
+
+def cells_in(image, **options):
+    return vp.segment(image, image / "labels/cells", model=vp.Threshold(runs.THRESHOLD), **options)
+
+
+def linked_copy(original, copy):
+    copy.mkdir()
+    for member in original.iterdir():
+        if member.is_dir():
+            (copy / member.name).symlink_to(member)
+        else:
+            (copy / member.name).write_bytes(member.read_bytes())
+    return copy
+
+
+def test_nothing_is_deleted_through_a_link(tmp_path):
+    labels = tmp_path / "labels.ome.zarr"
+    vp.run(vp.segment(IMAGE, labels, model=vp.Threshold(runs.THRESHOLD)), **QUIET)
+    for original in (labels, foreign_image(tmp_path / "nested.ome.zarr", "scale0/image")):
+        before = contents(original)
+        copy = linked_copy(original, tmp_path / f"copy of {original.name}")
+        vp.run(divided(copy, 2), overwrite=True, **QUIET)
+        assert np.array_equal(vp.open(copy).read(), IMAGE // 2)
+        assert contents(original) == before
+
+
+def test_labels_follow_an_image_that_was_replaced_in_another_format(tmp_path):
+    image = foreign_image(tmp_path / "image.ome.zarr")
+    vp.run(cells_in(image), **QUIET)
+    vp.run(vp.convert(IMAGE, image), overwrite=True, **QUIET)
+    vp.run(cells_in(image), overwrite=True, **QUIET)
+    assert np.array_equal(zarr.open_group(image)["labels/cells/s0"][:], runs.components())
+
+
+def test_the_levels_of_labels_get_the_format_of_an_image_of_the_same_run(tmp_path):
+    image = divided(tmp_path / "image.ome.zarr", 1, "ome-zarr-0.4")
+    cells = vp.segment(image, f"{image.path}/labels/cells", model=vp.Threshold(runs.THRESHOLD))
+    vp.run(vp.pyramid(image, factors=[2]), cells, **QUIET)
+    assert zarr.open_group(cells.path)["s1"].shape == vp.open(image.path, level=1).shape
+    assert not list(tmp_path.rglob("zarr.json"))
+
+
+def test_naming_the_levels_of_an_image_names_the_image(tmp_path):
+    image = foreign_image(tmp_path / "image.ome.zarr")
+    vp.run(vp.pyramid(divided(image, 2), factors=[2]), overwrite=True, **QUIET)
+    assert np.array_equal(vp.open(image).read(), IMAGE // 2)
+
+
+def test_a_damaged_image_can_be_replaced_and_a_file_managers_file_is_no_obstacle(tmp_path):
+    image = tmp_path / "image.zarr"
+    vp.run(divided(image, 1), **QUIET)
+    (image / "s0/zarr.json").write_text("")
+    (image / ".DS_Store").touch()
+    vp.run(divided(image, 2, "zarr"), overwrite=True, **QUIET)
+    assert np.array_equal(vp.open(image).read(), IMAGE // 2)
+
+
+@pytest.mark.parametrize("as_keyword", [False, True])
+def test_code_may_read_an_output_of_the_graph_unless_the_run_replaces_it(tmp_path, as_keyword):
+    vp.run(divided(tmp_path / "half.zarr", 2), **QUIET)
+    stored = vp.open(tmp_path / "half.zarr")
+
+    def add(voxels, crop, other=None if as_keyword else stored):
+        return voxels + other[crop]
+
+    def doubled(by):
+        kwargs = {"other": stored} if as_keyword else None
+        return vp.map_blocks(
+            divided(tmp_path / "half.zarr", by), tmp_path / "sum.zarr", fn=add, kwargs=kwargs
+        )
+
+    vp.run(result := doubled(2), **QUIET)
+    assert np.array_equal(result.read(), IMAGE // 2 * 2)
+    with pytest.raises(vp.InputError, match="an input of this run"):
+        vp.run(doubled(3), on_change="redo", **QUIET)

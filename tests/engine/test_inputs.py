@@ -66,3 +66,14 @@ def test_an_unfinished_output_is_refused_in_the_users_code(tmp_path, unfinished_
     result = vp.map_blocks(IMAGE, tmp_path / "sum.zarr", fn=lambda x, crop: x + array[crop])
     with pytest.raises(vp.InputError, match="is unfinished"):
         vp.run(result, **QUIET)
+
+
+def test_redo_follows_an_input_that_was_renamed_to_make_room_for_a_new_one(tmp_path, caplog):
+    vp.run(vp.convert(IMAGE, tmp_path / "a.zarr"), **QUIET)
+    vp.run(vp.convert(tmp_path / "a.zarr", tmp_path / "copy.zarr"), **QUIET)
+    (tmp_path / "a.zarr").rename(tmp_path / "old.zarr")
+    vp.run(vp.convert(IMAGE // 2, tmp_path / "a.zarr"), **QUIET)
+    copy = vp.convert(tmp_path / "old.zarr", tmp_path / "copy.zarr")
+    assert vp.run(copy, on_change="redo", **QUIET).computed == 0
+    assert np.array_equal(copy.read(), IMAGE)
+    assert "out of date" not in caplog.text

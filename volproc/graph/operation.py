@@ -102,6 +102,11 @@ class Operation(ABC):
         producers = map(operation_of, self.inputs.values())
         return [operation for operation in producers if operation is not None]
 
+    def stores_read_by_stages(self) -> list[str]:
+        """Return the paths of the stored inputs, without those that only the user's code gets, as kwargs."""
+        inputs = [result for name, result in self.inputs.items() if not name.startswith("kwargs ")]
+        return [path for result in inputs if result.operation is None for path in result.stores()]
+
     def recipe(self, stages: Sequence[Stage]) -> Recipe:
         """Return the recipe of each of the operation's `stages`, and that of the outputs."""
         recipe = {"output": self.output_recipe()}

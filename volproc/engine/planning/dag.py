@@ -71,7 +71,7 @@ def check_distinct_outputs(operations: Sequence[Operation]) -> None:
     """
     all_inputs = [result for operation in operations for result in operation.inputs.values()]
     stored_inputs = [result for result in all_inputs if result.operation is None]
-    input_paths = list(dict.fromkeys(path for result in stored_inputs for path in result.stores()))
+    input_paths = list(dict.fromkeys(path for each in operations for path in each.stores_read_by_stages()))
     owners: dict[tuple[str, bool], Operation] = {}
     for operation in operations:
         for output in operation.outputs:

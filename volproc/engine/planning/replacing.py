@@ -16,14 +16,12 @@ def check_replacements(decisions: Sequence[Decision]) -> None:
 
     What that code reads must also be finished.
     """
-    operations = [decision.operation for decision in decisions]
-    inputs = [result for operation in operations for result in operation.inputs.values()]
-    checked_before = {path for result in inputs for path in result.stores()}
+    checked_before = {path for each in decisions for path in each.operation.stores_read_by_stages()}
     read_by_code = sorted(run_state.current().paths_in_recipes - checked_before)
     run_outputs = _output_paths(decisions)
     for decision in decisions:
         for output in decision.operation.outputs:
-            if read_by_code:
+            if read_by_code and not decision.manifest.complete:
                 output.check(read_by_code)
             if not decision.replaces:
                 continue

@@ -19,6 +19,7 @@ from volproc.graph.recipe.comparison import differences
 from volproc.graph.stage import Stage
 from volproc.ledger import DONE, Database, LedgerUnavailable
 from volproc.storage.manifest import Manifest, Recipe, new_token
+from volproc.storage.output import FileOutput
 from volproc.text import listed
 
 ON_CHANGE = ("refuse", "redo", "keep")
@@ -166,7 +167,10 @@ def _start(decision: Decision, policy: Policy) -> Decision:
     for output in foreign:
         output.check_overwritable()
     problem = f"{foreign[0].path} exists, and volproc did not make it, or it has been edited since"
-    if operation not in policy.named:
+    if isinstance(foreign[0], FileOutput):
+        problem += ", or its work folder is gone"
+    named_paths = [named.path for named in policy.named]  # added levels have the path of their image
+    if operation.path not in named_paths:
         # overwrite=True would replace the results that the user named, and would not help here.
         raise InputError(f"{problem}; move it away, or choose another output")
     if not policy.overwrite:
@@ -185,6 +189,9 @@ def _compare(decision: Decision, stored: Manifest, policy: Policy) -> Decision:
 
     changes = _changes(stored, new)
     if stored.complete and not changes:
+        if policy.on_change == "redo" and stored.inputs != new.inputs:
+            # An input was renamed, and what now lies at its old path would pass for a redone input.
+            stored = _with_inputs_of(new, stored)
         return replace(decision, manifest=stored)
     decision = replace(decision, changes=changes)
     progress_lost = _why_progress_is_lost(decision.folder, stored)
@@ -193,7 +200,7 @@ def _compare(decision: Decision, stored: Manifest, policy: Policy) -> Decision:
         if new.recipe is None or _block_geometry(stored.recipe or {}) != _block_geometry(new.recipe):
             raise _stale(path, changes, "Blocks cannot be kept across this change: use overwrite=True")
         stored = replace(stored, recipe=new.recipe, kept=[*stored.kept, *changes])
-        stored = replace(stored, inputs=new.inputs, input_ids=new.input_ids, made_at=new.made_at)
+        stored = _with_inputs_of(new, stored)
         decision.notes.append(
             f"{path} keeps blocks that were made by another recipe: {listed(changes, '; ')}"
         )
@@ -214,6 +221,10 @@ def _compare(decision: Decision, stored: Manifest, policy: Policy) -> Decision:
             f"the work folder {decision.folder.path} {progress_lost}, so {path} starts over"
         )
     return _keep_unchanged_stages(decision, stored, has_progress=not progress_lost)
+
+
+def _with_inputs_of(new: Manifest, stored: Manifest) -> Manifest:
+    return replace(stored, inputs=new.inputs, input_ids=new.input_ids, made_at=new.made_at)
 
 
 def _changes(stored: Manifest, new: Manifest) -> list[str]:
@@ -269,8 +280,10 @@ def _block_geometry(recipe: Recipe) -> dict[tuple[str, str], Any]:
     """Return the parts of a recipe that say where a block lies and how it is stored, by stage and key."""
     geometry = {}
     for stage_name, values in recipe.items():
+        if "storage" not in values:  # what a stage leaves for later stages may include its halo
+            geometry[stage_name, "halo"] = values.get("halo")
         for key, value in values.items():
-            if key in ("format", "block", "halo") or key.startswith("storage"):
+            if key in ("format", "block") or key.startswith("storage"):
                 geometry[stage_name, key] = value
             elif key.startswith("source") and isinstance(value, dict):
                 geometry[stage_name, key] = (value.get("shape"), value.get("roi"))

@@ -86,7 +86,7 @@ def _possible_outputs(out: str | os.PathLike[str]) -> list[Output]:
     if "://" not in path and not os.path.isdir(path):
         return [FileOutput(out)]
     image = ImageOutput.at(path)
-    return [image, AddedLevels(path, image.kind)]
+    return [image, AddedLevels(path, image)]
 
 
 def _work_folder_owner(output: Output, manifest: Manifest) -> Output:

@@ -9,7 +9,7 @@ from volproc.storage.fs import paths
 from volproc.storage.options import Storage
 from volproc.storage.readers.opening import open_levels
 from volproc.storage.zarr_n5 import containers
-from volproc.storage.zarr_n5.added_levels import AddedLevels
+from volproc.storage.zarr_n5.added_levels import AddedLevels, Image
 from volproc.storage.zarr_n5.array_reader import ChunkedReader
 from volproc.storage.zarr_n5.image_output import ImageOutput
 
@@ -27,13 +27,13 @@ def open_in_place(source: Volume, storage: Storage) -> tuple[Origin, AddedLevels
         origin = origin.base
     if isinstance(origin.output, ImageOutput):  # the result of an operation, which may not be stored yet
         output = origin.output
-        return origin, _output_for_levels(output.path, output.kind, storage, is_bare_array=output.bare)
+        return origin, _output_for_levels(output.path, output, storage, is_bare_array=output.bare)
 
     reader = origin.open(0)
     if not isinstance(reader, ChunkedReader):
         raise InputError(f"levels can be added only to Zarr and N5, not to {source}; {_REMEDY}")
     is_bare_array = reader.path == reader.location
-    added = _output_for_levels(str(reader.path), reader.kind, storage, is_bare_array=is_bare_array)
+    added = _output_for_levels(str(reader.path), reader, storage, is_bare_array=is_bare_array)
     return _open_own_levels(reader, added), added
 
 
@@ -48,7 +48,7 @@ def _check_is_whole_image(source: Volume) -> None:
         )
 
 
-def _output_for_levels(path: str, kind: str, storage: Storage, *, is_bare_array: bool) -> AddedLevels:
+def _output_for_levels(path: str, image: Image, storage: Storage, *, is_bare_array: bool) -> AddedLevels:
     """Return the output in the group at `path`, or for an array named s0, in the group that holds it."""
     group = path
     if is_bare_array:
@@ -57,10 +57,11 @@ def _output_for_levels(path: str, kind: str, storage: Storage, *, is_bare_array:
                 f"{path} is a bare array, with no group to hold levels; move it to {path}/s0, or {_REMEDY}"
             )
         group = path.removesuffix("/s0")
+    kind = image.kind
     wanted_kind = ImageOutput(group, storage).kind if storage.format else kind
     if wanted_kind != kind or (storage.shards and kind != "zarr3"):
         raise InputError(f"added levels take the format of {path}; leave out format and shards, or {_REMEDY}")
-    return AddedLevels(group, kind, storage.codec)
+    return AddedLevels(group, image, storage.codec)
 
 
 def _open_own_levels(reader: ChunkedReader, added: AddedLevels) -> InputOrigin:

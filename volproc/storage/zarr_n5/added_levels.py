@@ -10,6 +10,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -34,6 +35,13 @@ from volproc.storage.zarr_n5.nodes import Json, Node
 _SUPPORTED_TRANSFORMATIONS: tuple[list[str], ...] = ([], ["scale"], ["scale", "translation"])
 
 
+class Image(Protocol):
+    """A stored image, or the output that will write it. The kind of an output may not be settled yet."""
+
+    @property
+    def kind(self) -> str: ...
+
+
 class AddedLevels(Output):
     """The levels that volproc adds to the image at `path`. Constructing one writes nothing.
 
@@ -43,11 +51,16 @@ class AddedLevels(Output):
 
     in_place = True
 
-    def __init__(self, path: str, kind: str, codec: str | None = None) -> None:
+    def __init__(self, path: str, image: Image, codec: str | None = None) -> None:
         self.path = path
-        self.kind = kind
+        self._image = image
         self.codec = codec
         self.container = containers.outermost(path)
+
+    @property
+    def kind(self) -> str:
+        """The kind of store, which is that of the image."""
+        return self._image.kind
 
     # Planning. These methods write nothing.
 

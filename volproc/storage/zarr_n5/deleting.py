@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 
+from volproc.errors import InputError
 from volproc.storage.fs import paths
 from volproc.storage.zarr_n5 import images, nodes
 from volproc.storage.zarr_n5.manifests import MANIFEST_KEY, added_level_names
@@ -21,6 +22,7 @@ JSON_FILES = (".zmetadata", "zarr.json", ".zarray", ".zgroup", ".zattrs", "attri
 # A chunk, or a folder of chunks: "c", "3", "c.0.1" or "0.1.2". A kill can leave tensorstore's lock files.
 _CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*((\.\w+)?\.__lock)?")
 _LEVEL_NAME = re.compile(r"s\d+")
+_FILES_OF_FILE_MANAGERS = (".DS_Store", "Thumbs.db", "desktop.ini")  # they stay, but are nobody's data
 
 
 # Looking.
@@ -38,8 +40,13 @@ def deletable_levels(group: Node) -> list[str]:
     listed = images.level_names(group)
     deletable = []
     for name in _level_like_names(group):
-        level = nodes.read_node(f"{group.path}/{name}", group.kind)
-        if level is None:  # only chunks are left, after a kill
+        try:
+            level = nodes.read_node(f"{group.path}/{name}", group.kind)
+        except InputError:
+            if name not in listed:
+                raise
+            level = None  # a damaged image can still be replaced
+        if level is None:  # after a kill, only its chunks may be left
             deletable.append(name)
         elif MANIFEST_KEY not in level.attributes:
             written_by_volproc = extras.KEY in level.attributes
@@ -56,7 +63,7 @@ def foreign_levels(group: Node) -> list[str]:
 
 def other_members(node: Node) -> list[str]:
     """Return the paths of all that lies in an array or image but is no part of it, such as its labels."""
-    own_names = {*JSON_FILES, TABLES_GROUP}
+    own_names = {*JSON_FILES, TABLES_GROUP, *_FILES_OF_FILE_MANAGERS}
     own_names |= {name.partition("/")[0] for name in _level_like_names(node)}
     members = []
     for name in paths.entries(node.path):
@@ -64,7 +71,8 @@ def other_members(node: Node) -> list[str]:
         if name in own_names or is_chunk:
             continue
         if name == "labels":
-            labels = [each for each in paths.entries(f"{node.path}/labels") if each not in JSON_FILES]
+            ignored = (*JSON_FILES, *_FILES_OF_FILE_MANAGERS)
+            labels = [each for each in paths.entries(f"{node.path}/labels") if each not in ignored]
             members += [f"{node.path}/labels/{each}" for each in labels]
         else:
             members.append(f"{node.path}/{name}")
@@ -110,13 +118,25 @@ def delete_levels(group: Node, names: list[str]) -> None:
     """Delete levels of an image, which are named finest first."""
     # Levels are found by counting up from s0, so a gap that a kill left would hide those after it.
     for name in reversed(names):
-        delete_array(f"{group.path}/{name}")
+        if not _remove_link_on_the_way(group.path, name):
+            delete_array(f"{group.path}/{name}")
 
 
 def delete_tables(path: str) -> None:
     """Delete the tables that are kept with the output at `path`."""
     group = f"{path}/{TABLES_GROUP}"
+    if paths.remove_if_link(group):
+        return
     for name in paths.entries(group):
         if name not in JSON_FILES:
             delete_array(f"{group}/{name}")
     delete_array(group)  # a group has the same JSON files
+
+
+def _remove_link_on_the_way(folder: str, name: str) -> bool:
+    """Delete a link that leads to a level such as scale0/image, and return whether there was one."""
+    for part in name.split("/"):
+        folder = f"{folder}/{part}"
+        if paths.remove_if_link(folder):
+            return True
+    return False

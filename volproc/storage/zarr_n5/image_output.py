@@ -69,8 +69,10 @@ class ImageOutput(Output):
         if self.storage.format is None and self.container.lower().endswith(".n5"):
             return "n5"
         # Readers of a Zarr 2 group do not see Zarr 3 members, so the nearest group is followed.
+        # Labels follow their image, whose group of labels may be left from before it was replaced.
+        parent_image = self._parent_image()
         for folder in containers.groups_above(self.path, self.container):
-            group = nodes.read_node(folder)
+            group = parent_image or nodes.read_node(folder)
             if group is not None:
                 self._kind = "zarr2" if group.kind == "zarr2" else "zarr3"
                 return self._kind
@@ -293,7 +295,7 @@ class ImageOutput(Output):
         """If this is a bare array named s0, return the levels that volproc adds to the group around it."""
         if self.bare and paths.name(self.path) == "s0":
             group_path = paths.ancestors(self.path)[0]
-            return AddedLevels(group_path, self.kind)
+            return AddedLevels(group_path, self)
         return None
 
     # Shared steps.
