@@ -17,9 +17,8 @@ To write one, the engine calls these methods of `image_output.ImageOutput`:
 4. `create_level` makes an empty array, and `open_level` returns an `array_writer.ArrayWriter` for it.
 5. `publish` writes the metadata by which viewers find the levels.
 
-`deleting` decides what may be deleted when an output is replaced.
-
 `added_levels.AddedLevels` does the same for levels that are added to an existing image.
+`deleting` decides what may be deleted when an output is replaced.
 
 A run can be killed between any two writes or deletions, so their order matters: what is left must never pass
 for a finished image. Keep that order when you change this package.
