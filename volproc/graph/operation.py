@@ -14,7 +14,7 @@ from volproc.graph import run_state
 from volproc.graph.lineage.reading import only_inputs_were_redone
 from volproc.graph.recipe.comparison import differences
 from volproc.graph.recipe.description import describe
-from volproc.graph.result import Result
+from volproc.graph.result import KWARGS_PREFIX, Result
 from volproc.graph.stage import Stage
 from volproc.storage.manifest import Manifest, Recipe
 from volproc.storage.output import Output
@@ -104,7 +104,7 @@ class Operation(ABC):
 
     def stores_read_by_stages(self) -> list[str]:
         """Return the paths of the stored inputs, without those that only the user's code gets, as kwargs."""
-        inputs = [result for name, result in self.inputs.items() if not name.startswith("kwargs ")]
+        inputs = [result for name, result in self.inputs.items() if not name.startswith(KWARGS_PREFIX)]
         return [path for result in inputs if result.operation is None for path in result.stores()]
 
     def recipe(self, stages: Sequence[Stage]) -> Recipe:

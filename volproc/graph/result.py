@@ -6,6 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+# How the name of an input begins if only the user's function reads it. Manifests store these names.
+KWARGS_PREFIX = "kwargs "
+
 
 class Producer(Protocol):
     """The methods of `Operation` that a result calls. Operations import results, not the reverse."""

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from volproc.algorithms.boxes import Box, shape_of
 from volproc.errors import InputError, VolprocError
+from volproc.graph.result import KWARGS_PREFIX
 from volproc.graph.volume import Volume
 
 
@@ -67,7 +68,7 @@ class UserFunction:
     def inputs(self) -> dict[str, Volume]:
         """Return the volumes among the keyword arguments, named as inputs of an operation."""
         volumes = _volumes_in(self.kwargs, seen=set())
-        return {f"kwargs {number} of {self.role}": volume for number, volume in enumerate(volumes, 1)}
+        return {f"{KWARGS_PREFIX}{number} of {self.role}": volume for number, volume in enumerate(volumes, 1)}
 
     def _keywords(self, crop: Box) -> dict[str, Any]:
         return self.kwargs | {"crop": crop} if self._takes_crop else self.kwargs

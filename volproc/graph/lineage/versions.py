@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from volproc.graph.result import Result
+from volproc.graph.result import KWARGS_PREFIX, Result
 from volproc.storage.manifest import Manifest
 
 Version = dict[str, Any]
@@ -24,7 +24,7 @@ _RECIPE_KEYS = {
     "input 0": "source",
 }
 # A recipe holds only a digest of a long list, so the manifest repeats the ids of these inputs.
-_LISTED_INPUTS = ("tile ", "kwargs ")
+_LISTED_INPUTS = ("tile ", KWARGS_PREFIX)
 
 
 def listed_input_ids(inputs: Mapping[str, Result]) -> dict[str, Version]:
