@@ -12,6 +12,8 @@ from __future__ import annotations
 import os
 import pkgutil
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from volproc.errors import InputError
@@ -38,9 +40,10 @@ class Format:
         one `Reader` for each level of the image, finest first.
     signature
         A regular expression for the first bytes of a file. It is tried if the file has no known suffix.
-    has_named_images
-        Whether a path may go on inside the file, as in `scan.h5/raw`. The opener then gets "raw" as its
-        `image_name`. Otherwise `image_name` is always empty.
+    lister
+        For a format whose files may hold several images: "module:function", like `opener`. The function takes
+        the file, and returns the names of its images. A path may then go on inside the file, as in
+        `scan.h5/raw`, and the opener gets "raw" as its `image_name`. Otherwise `image_name` is always empty.
     holds_voxels
         False for a file that only describes other files, and so cannot be a slice or a tile.
     """
@@ -49,7 +52,7 @@ class Format:
     suffixes: tuple[str, ...]
     opener: str
     signature: bytes | None = None
-    has_named_images: bool = False
+    lister: str | None = None
     holds_voxels: bool = True
 
 
@@ -58,10 +61,10 @@ TIFF = Format(
     (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".lsm", ".stk", ".svs", ".qptiff"),
     "tiff.opening:open_tiff",
     signature=rb"II[*+]\0|MM\0[*+]",
-    has_named_images=True,
+    lister="tiff.opening:list_images",
 )
 OME_COMPANION = Format(
-    "OME-TIFF", (".ome", ".ome.xml"), "tiff.opening:open_tiff", has_named_images=True, holds_voxels=False
+    "OME-TIFF", (".ome", ".ome.xml"), "tiff.opening:open_tiff", lister=TIFF.lister, holds_voxels=False
 )
 
 # Where several rows fit a file, or a folder holds equally many files of each, the first row wins.
@@ -77,7 +80,7 @@ FORMATS = (
         (".h5", ".hdf5", ".hdf", ".he5", ".hd5"),
         "hdf5:open_hdf5",
         signature=rb"\x89HDF",
-        has_named_images=True,
+        lister="hdf5:list_images",
     ),
 )
 
@@ -107,12 +110,28 @@ def split(path: str) -> tuple[str, str] | None:
 
 def open_file(file: str, image_name: str, options: OpenOptions) -> list[Reader]:
     """Return a reader for each level of an image in `file`. `image_name` may be empty."""
-    try:
+    with _reading(file):
         row = by_suffix(file) or _by_signature(file)
-        if image_name and not row.has_named_images:
+        if image_name and row.lister is None:
             raise InputError(f"{file} holds one image, so there is no {image_name} in it")
         opener = pkgutil.resolve_name(f"{__package__}.{row.opener}")
         return opener(file, image_name, options)
+
+
+def images_in(file: str) -> list[str]:
+    """Return the names of the images in `file`. A file of one image may give one name, or none."""
+    with _reading(file):
+        row = by_suffix(file) or _by_signature(file)
+        if row.lister is None:
+            return []
+        lister = pkgutil.resolve_name(f"{__package__}.{row.lister}")
+        return lister(file)
+
+
+@contextmanager
+def _reading(file: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"cannot read {error.filename or file}: {error.strerror or error}") from None
 

@@ -57,6 +57,12 @@ def open_hdf5(file: str, image_name: str, options: OpenOptions) -> list[Reader]:
     return [HDF5Reader(file, name, meta, stored_axes)]
 
 
+def list_images(file: str) -> list[str]:
+    """Return the names of the datasets with two axes or more."""
+    with _opened(file) as root:
+        return sorted(_images_below(root), key=paths.natural_key)
+
+
 class HDF5Reader(Reader):
     """One dataset. A local file is open only during a read, so that its owner can still write to it."""
 

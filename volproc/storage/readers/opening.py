@@ -34,6 +34,22 @@ def open_levels(
     return levels
 
 
+def image_names(path: str | os.PathLike[str]) -> list[str]:
+    """Return the names of the images in a file or container of several, which open as `path/NAME`.
+
+    The list is empty for any other path, such as one image or a plain folder of files.
+    """
+    path = paths.absolute(path)
+    names: list[str] = []
+    if (file_and_group := formats.split(path)) is not None:
+        file, group = file_and_group
+        prefix = f"{group}/" if group else ""
+        names = [name.removeprefix(prefix) for name in formats.images_in(file) if name.startswith(prefix)]
+    elif (node := images.find_node(path)) is not None:
+        names = images.names_below(node)
+    return names if len(names) > 1 else []
+
+
 def _path_of(source: Any) -> str | list[str] | None:
     """Return the absolute path or paths that `source` can be opened by, or None if it has none."""
     if isinstance(source, str | os.PathLike):

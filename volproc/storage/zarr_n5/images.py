@@ -28,6 +28,7 @@ from volproc.storage.zarr_n5.nodes import Json, Node
 
 _MAX_LEVEL_DEPTH = 2  # a level lies at most this many folders below its image, as in IMAGE/scale0/image
 _MAX_SEARCH_DEPTH = 5  # of the groups in which images are looked for
+_MAX_REMOTE_SERIES = 10_000  # ends the search on a server that answers every request
 
 
 class Unfinished(InputError):
@@ -109,6 +110,13 @@ def open_node(node: Node, options: OpenOptions) -> list[Reader]:
     if len(found) > 1:
         raise several_images_error(node.path, [image.path.removeprefix(f"{node.path}/") for image in found])
     return open_node(found[0], options)
+
+
+def names_below(node: Node) -> list[str]:
+    """Return the paths of the images in a group, relative to it. An image or an array holds none."""
+    if _is_image_or_array(node):
+        return []
+    return [image.path.removeprefix(f"{node.path}/") for image in _images_below(node)]
 
 
 def _open_array(array: Node, options: OpenOptions) -> list[Reader]:
@@ -221,10 +229,14 @@ def _placed_like(finer: Meta, meta: Meta, stated: FileMetadata) -> Meta:
 def _images_below(group: Node, depth: int = 0) -> Iterator[Node]:
     """Yield the images, finished or not, and the lone arrays below a group."""
     for member in _members(group):
-        if member.array is not None or MANIFEST_KEY in member.attributes or level_names(member):
+        if _is_image_or_array(member):
             yield member
         elif depth < _MAX_SEARCH_DEPTH:
             yield from _images_below(member, depth + 1)
+
+
+def _is_image_or_array(node: Node) -> bool:
+    return node.array is not None or MANIFEST_KEY in node.attributes or bool(level_names(node))
 
 
 def _members(group: Node) -> Iterator[Node]:
@@ -258,7 +270,7 @@ def _member_names(group: Node) -> list[str]:
         return [str(name) for name in attributes["labels"]]
     if "bioformats2raw.layout" in attributes and paths.is_remote(group.path):
         # Its series are named 0, 1 and so on.
-        series = map(str, range(MOST_LISTED_IMAGES + 1))
+        series = map(str, range(_MAX_REMOTE_SERIES))
         return list(itertools.takewhile(lambda name: nodes.read_node(f"{group.path}/{name}"), series))
     return sorted(paths.entries(group.path), key=paths.natural_key)
 

@@ -38,8 +38,35 @@ def open_tiff(file: str, image_name: str, options: OpenOptions) -> list[Reader]:
     return _open_series(cache, file, image_name, path, options)
 
 
+def list_images(file: str) -> list[str]:
+    """Return the number of each image, unless the file opens as one image."""
+    cache = new_tiff_cache()
+    images = _ome_images(cache, file, OpenOptions())
+    if images is not None:
+        count = 0 if _own_image(images, file) else len(images)
+    else:
+        tiff = cache(file)
+        with tiff.parsing():
+            numbers = _image_series(tiff.parsed.series)
+            count = 0 if _are_one_stack(tiff.parsed.series, numbers) else len(numbers)
+    return [str(number) for number in range(count)]
+
+
 def _find_ome_image(cache: TiffCache, file: str, image_name: str, options: OpenOptions) -> OmeImage | None:
     """Return the image that the file's OME-XML describes, or None if it is to be read as a plain TIFF."""
+    images = _ome_images(cache, file, options)
+    if images is None:
+        return None
+    image = None if image_name else _own_image(images, file)
+    if image is None:
+        image = _choose_image(images, file, image_name)
+    if options.alone and image.files() != {file}:
+        return None
+    return image
+
+
+def _ome_images(cache: TiffCache, file: str, options: OpenOptions) -> list[OmeImage] | None:
+    """Return all images that the file's OME-XML describes, or None if it has no such XML."""
     if ome_xml.is_companion(file):
         xml = ome_xml.read_xml(file)
     else:
@@ -48,15 +75,16 @@ def _find_ome_image(cache: TiffCache, file: str, image_name: str, options: OpenO
             return None
         if options.alone and "<BinaryOnly" in xml:  # the XML only points to another file
             return None
-    images = ome_xml.read_images(xml, file)
-    # Where each stage position has a file of its own, each file describes the images of all of them.
+    return ome_xml.read_images(xml, file)
+
+
+def _own_image(images: list[OmeImage], file: str) -> OmeImage | None:
+    """Return the image that has planes in `file`, if only one has.
+
+    Where each stage position has a file of its own, each file describes the images of all of them.
+    """
     own_images = [image for image in images if file in image.files()]
-    if len(own_images) == 1 and not image_name:
-        images = own_images
-    image = _choose_image(images, file, image_name)
-    if options.alone and image.files() != {file}:
-        return None
-    return image
+    return own_images[0] if len(own_images) == 1 else None
 
 
 def _choose_image(images: Sequence[T], file: str, image_name: str) -> T:
@@ -173,20 +201,30 @@ def _open_series(
 
 def _choose_series(all_series: Sequence[Any], file: str, image_name: str) -> list[int]:
     """Return the number of the series to read, or of several if each is one page of the same stack."""
+    numbers = _image_series(all_series)
+    if not image_name and _are_one_stack(all_series, numbers):
+        return numbers
+    return [_choose_image(numbers, file, image_name)]
+
+
+def _image_series(all_series: Sequence[Any]) -> list[int]:
+    """Return the numbers of the series that are images, and no thumbnails or the like."""
     numbers = []
     for number, series in enumerate(all_series):
         if number == 0 or not (series.keyframe.is_reduced or series.name in _SIDE_PICTURES):
             numbers.append(number)
+    return numbers
+
+
+def _are_one_stack(all_series: Sequence[Any], numbers: list[int]) -> bool:
+    """Return whether the series are a stack that was written page by page, and has a series for each."""
 
     def is_page_like_the_first(series: Any) -> bool:
         is_one_page = len(series) == 1 and not series.is_truncated
         first = all_series[0]
         return is_one_page and series.shape == first.keyframe.shape and series.dtype == first.dtype
 
-    # A stack that was written page by page has a series for each page.
-    if len(numbers) > 1 and not image_name and all(is_page_like_the_first(all_series[n]) for n in numbers):
-        return numbers
-    return [_choose_image(numbers, file, image_name)]
+    return len(numbers) > 1 and all(is_page_like_the_first(all_series[n]) for n in numbers)
 
 
 def _locate_series_plane(
