@@ -13,6 +13,7 @@ NAMES = [
     "stitch",
     "fixed_cost",
     "scale",
+    "input_check",
     "agglomerate",
     "convert",
 ]

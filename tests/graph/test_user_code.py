@@ -12,9 +12,16 @@ from tests.runs import IMAGE, QUIET
 from volproc.graph.recipe.comparison import DETAILS
 
 IMPORTS = """
-import collections, dataclasses, enum, functools, typing
+import collections, dataclasses, enum, functools, importlib, operator, sys, typing
 import lab.config
 from lab import config
+"""
+CONFIG = """
+K = {K}
+_K = {K}
+UNUSED = {unused}
+def divisor(): return _K
+class Base: k = {K}
 """
 # Each defines a function f that divides by K, which is also the value of config.K.
 WAYS = {
@@ -38,6 +45,40 @@ WAYS = {
     "p = P.A\ndef f(x): return x // p.by()",
     "singledispatch": "@functools.singledispatch\ndef by(x): return 1\n"
     "@by.register(int)\ndef _(x): return {K}\ndef f(x): return x // by(0)",
+    "an import inside the function": "def f(x):\n from lab.config import K\n return x // K",
+    "a module that is imported and handed on inside": "def f(x):\n import lab.config as c\n"
+    " return x // getattr(c, 'K')",
+    "importlib": "def f(x): return x // importlib.import_module('lab.config').K",
+    "sys.modules": "def f(x): return x // sys.modules['lab.config'].K",
+    "globals()": "k = {K}\ndef f(x): return x // globals()['k']",
+    "eval": "k = {K}\ndef f(x): return eval('x // k')",
+    "a private name of a module": "def by(c): return c._K\ndef f(x): return x // by(config)",
+    "a module as a default": "def f(x, c=config): return x // c.K",
+    "a module in a list": "c = [config]\ndef f(x): return x // c[0].K",
+    "a module as an attribute": "class P:\n c = config\ndef f(x): return x // P.c.K",
+    "a module under another name": "def f(x):\n c = config\n return x // c.K",
+    "attrgetter": "by = operator.attrgetter('K')\ndef f(x): return x // by(config)",
+    "a function of the module": "def f(x): return x // config.divisor()",
+    "a base class in the module": "class P(config.Base): pass\ndef f(x): return x // P().k",
+    "a property": "class P:\n @property\n def k(self): return {K}\ndef f(x): return x // P().k",
+    "a property's setter": "class P:\n @property\n def k(self): return self.v\n @k.setter\n"
+    " def k(self, v): self.v = v * {K}\ndef f(x):\n p = P()\n p.k = 1\n return x // p.k",
+    "a static method": "class P:\n @staticmethod\n def by(): return {K}\ndef f(x): return x // P.by()",
+    "a partial method": "class P:\n def times(self, k): return k\n by = functools.partialmethod(times, {K})\n"
+    "def f(x): return x // P().by()",
+    "a default of __init__": "class P:\n def __init__(self, k={K}): self.k = k\ndef f(x): return x // P().k",
+    "__getattr__": "class P:\n def __getattr__(self, name): return {K}\ndef f(x): return x // P().k",
+    "a dunder constant": "class P:\n __k__ = {K}\ndef f(x): return x // P.__k__",
+    "a nested class": "class P:\n class Q:\n  k = {K}\ndef f(x): return x // P.Q.k",
+    "an instance with slots": "class P:\n __slots__ = ('k',)\np = P()\np.k = {K}\ndef f(x): return x // p.k",
+    "a NamedTuple's default": "class P(typing.NamedTuple):\n k: int = {K}\ndef f(x): return x // P().k",
+    "a namedtuple's default": "P = collections.namedtuple('P', 'k', defaults=[{K}])\n"
+    "def f(x): return x // P().k",
+    "an IntEnum's value": "class P(enum.IntEnum):\n K = {K}\ndef f(x): return x // int(P.K)",
+    "a function's attribute": "def by(): return by.k\nby.k = {K}\ndef f(x): return x // by()",
+    "a decorator's argument": "def by(k):\n def wrap(g): return functools.wraps(g)(lambda x: g(x) // k)\n"
+    " return wrap\n@by({K})\ndef f(x): return x",
+    "a cached function": "@functools.cache\ndef by(): return {K}\ndef f(x): return x // by()",
 }
 
 
@@ -55,7 +96,7 @@ def script(tmp_path, monkeypatch):
         importlib.invalidate_caches()
 
     def run(source, k, unused=0):
-        (tmp_path / "lab/config.py").write_text(f"K = {k}\nUNUSED = {unused}\n")
+        (tmp_path / "lab/config.py").write_text(CONFIG.format(K=k, unused=unused))
         forget_modules()
         names = {"__name__": "__main__"}
         exec(IMPORTS + source.format(K=k), names)

@@ -14,7 +14,7 @@ from typing import Any
 
 from volproc import checks
 from volproc.engine.driver import outcome, serial
-from volproc.engine.driver.claiming import claim_outputs
+from volproc.engine.driver.claiming import claim_outputs, renew_manifests
 from volproc.engine.driver.dispatch import Dispatcher
 from volproc.engine.driver.output_run import OutputRun
 from volproc.engine.driver.phase_loop import PhaseRunner, drive
@@ -119,6 +119,7 @@ def run(
         pools = pools_for(workers, stages, policy.db, host) if stages and not in_this_process else None
 
         # 2. Claim the outputs that need work, and save the plan with them.
+        renew_manifests(decisions)
         run_token = new_token()
         runs: dict[Operation, OutputRun] = {}
         if not all(each.up_to_date and _has_current_plan(each) for each in decisions):

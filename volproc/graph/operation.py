@@ -116,8 +116,11 @@ class Operation(ABC):
 
     def describe(self, stage: Stage, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return `values`, which are part of the recipe of `stage`, as JSON."""
-        saved_recipe = run_state.current().saved_recipes.get(self, {})
-        return describe(values, self, saved_recipe.get(stage.name))
+        state = run_state.current()
+        saved_recipe = state.saved_recipes.get(self, {})
+        results_read: dict[str, Result] = {}
+        state.results_read.setdefault(self, {})[stage.name] = results_read
+        return describe(values, self, saved_recipe.get(stage.name), results_read)
 
     def output_recipe(self) -> dict[str, Any]:
         """Return the settings that cannot change without replacing the outputs."""

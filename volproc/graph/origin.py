@@ -1,7 +1,7 @@
 """Origins: where the levels of a volume come from, which is either an input or an output.
 
 Both kinds have the same members: `path`, `operation`, `output`, and the methods `levels`, `open`,
-`identity`, `output_id` and `output_position`.
+`identity`, `identity_is_exact`, `output_id` and `output_position`.
 """
 
 from __future__ import annotations
@@ -43,6 +43,10 @@ class InputOrigin:
         if (self, level) not in taken:
             taken[self, level] = self._take_identity(level)
         return dict(taken[self, level])
+
+    def identity_is_exact(self, level: int) -> bool:
+        """Return whether any edit of a level changes its identity. If not, its files must be checked."""
+        return "content" in self.identity(level) and self._readers[level].identity_is_exact()
 
     def output_id(self, level: int) -> dict[str, Any] | None:
         """Return the id and revision of one level, or None if volproc did not make it."""
@@ -143,6 +147,11 @@ class OutputOrigin:
         if self.base is not None and level < len(self.base.levels()):
             return self.base.identity(level)
         return self.operation.output_id() | {"level": level}
+
+    def identity_is_exact(self, level: int) -> bool:
+        if self.base is not None and level < len(self.base.levels()):
+            return self.base.identity_is_exact(level)
+        return False
 
     def output_id(self, level: int) -> dict[str, Any] | None:
         if self.base is not None and level < len(self.base.levels()):

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from volproc.storage.fs.file_state import Listing
+
 # How the name of an input begins if only the user's function reads it. Manifests store these names.
 KWARGS_PREFIX = "kwargs "
 
@@ -51,6 +53,10 @@ class Result(ABC):
     def stores(self) -> list[str]:
         """Return the paths that reading the result reads. No output may replace one of them."""
         return [] if self.path is None else [self.path]
+
+    def file_listing(self) -> Listing | None:
+        """Return what lists the local files of the finished result, unless `identity` shows every edit."""
+        return None
 
     def require_finished(self) -> None:
         """Raise an error unless the result can be read."""

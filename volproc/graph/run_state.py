@@ -12,12 +12,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from volproc.storage.fs.file_state import FileState
 from volproc.storage.manifest import Manifest, Recipe
 
 
 @dataclass
 class RunState:
-    """The first three mappings are by operation."""
+    """The first four mappings are by operation."""
 
     # The manifest that each output has in this run. It may be decided and not yet stored.
     manifests: dict[Any, Manifest] = field(default_factory=dict)
@@ -25,6 +26,15 @@ class RunState:
     workdirs: dict[Any, str | None] = field(default_factory=dict)
     # For operations from a saved plan: their recipes before they were pickled. See `describe`.
     saved_recipes: dict[Any, Recipe] = field(default_factory=dict)
+    # The results that a recipe refers to, by the name of their stage and by their key in its recipe.
+    results_read: dict[Any, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    # By result: its files, as this run first saw them. None for a result whose files need no check.
+    file_states: dict[Any, FileState | None] = field(default_factory=dict)
+    # By `FileState.key`: the digests of the files that this run or an earlier one has read.
+    file_contents: dict[str, list[str]] = field(default_factory=dict)
+    # How much of those files the driver has read itself.
+    bytes_digested: int = 0
+    files_digested: int = 0
     # By origin and level. Taking an identity reads voxels, so a run takes each only once.
     input_identities: dict[tuple[Any, int], dict[str, Any]] = field(default_factory=dict)
     # The user's code that recipes have looked into: names by module, and the digests of imported files.

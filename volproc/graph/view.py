@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -116,6 +117,16 @@ class ViewReader(Reader):
         return self._reader
 
     def read(self, index: Box) -> NDArray[Any]:
+        return self._reader.read(self._inner_index(index)).reshape(shape_of(index))
+
+    def local_files(self, index: Box) -> Iterable[tuple[str, str]]:
+        return self._reader.local_files(self._reader.stored_index(self._inner_index(index)))
+
+    def identity(self) -> str:
+        return self._reader.identity()
+
+    def _inner_index(self, index: Box) -> Box:
+        """Return the box of the other reader that a box of the view shows."""
         view = self._view
         by_axis = dict(zip(self.meta.axes, index, strict=True))
         if view.channel is not None:
@@ -125,11 +136,7 @@ class ViewReader(Reader):
         if view.roi is not None:
             for axis, (offset, _) in zip(self.meta.spatial_axes, view.roi, strict=True):
                 by_axis[axis] = slice(by_axis[axis].start + offset, by_axis[axis].stop + offset)
-        data = self._reader.read(tuple(by_axis[axis] for axis in self._reader.meta.axes))
-        return data.reshape(shape_of(index))
-
-    def identity(self) -> str:
-        return self._reader.identity()
+        return tuple(by_axis[axis] for axis in self._reader.meta.axes)
 
 
 def _checked_index(name: str, value: Any, count: int, owner: object) -> int:

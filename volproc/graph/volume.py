@@ -19,6 +19,7 @@ from volproc.graph.lineage.reading import warn_if_out_of_date
 from volproc.graph.origin import InputOrigin, Origin, OutputOrigin
 from volproc.graph.result import Producer, Result
 from volproc.graph.view import View, ViewReader
+from volproc.storage.fs.file_state import Listing
 from volproc.storage.funlib_bridge import to_funlib
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
@@ -252,6 +253,13 @@ class Volume(Result):
         if isinstance(self.origin, InputOrigin):
             return [*super().stores(), *self.origin.open(0).other_stores]
         return super().stores()
+
+    def file_listing(self) -> Listing | None:
+        if self.origin.identity_is_exact(self.level):
+            return None
+        reader = self.reader()
+        whole = tuple(slice(0, length) for length in reader.meta.shape)
+        return partial(reader.local_files, reader.stored_index(whole))
 
     def changed(self) -> bool:
         if isinstance(self.origin, InputOrigin):

@@ -11,6 +11,7 @@ from volproc.version import VERSION
 
 FORMAT = 1
 Recipe = dict[str, dict[str, Any]]  # by the name of each stage, all that decides its result
+InputFiles = dict[str, dict[str, Any]]  # the `FileState` of each input, by stage and by key in its recipe
 _REQUIRED_KEYS = {"format", "operation", "id", "revision"}
 
 
@@ -33,6 +34,7 @@ class Manifest:
     inputs: dict[str, str | None] = field(default_factory=dict)  # their paths; no part of the recipe
     # The id and revision of each tile, and of each volume among kwargs. A recipe may hold only their digest.
     input_ids: dict[str, dict[str, Any]] = field(default_factory=dict)
+    input_files: InputFiles = field(default_factory=dict)
     made_at: str | None = None  # the path of the first output, when `inputs` was written
     kept: list[str] = field(default_factory=list)  # the changes that were accepted with on_change="keep"
     findings: list[str] = field(default_factory=list)

@@ -8,7 +8,7 @@ import math
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -123,6 +123,18 @@ class Reader(ABC):
         """Return the image files that hold the voxels. Their sizes go into a large volume's identity."""
         return []
 
+    def local_files(self, index: Box) -> Iterable[tuple[str, str]]:
+        """Return a name and the path of each local file that holds voxels of a box, in a fixed order.
+
+        An edit of one of them makes results stale. `index` has its axes in the order `stored_axes`. A name
+        says which voxels the file holds, and must be the same in a copy. The default is all of `files`, or
+        else the file that `path` is or leads into.
+        """
+        if self.path is None or paths.is_remote(self.path):
+            return []
+        files = self.files() or list(filter(os.path.isfile, (self.path, *paths.ancestors(self.path))))
+        return [(str(number), file) for number, file in enumerate(files) if not paths.is_remote(file)]
+
     def in_memory(self) -> bool:
         """Return whether the voxels are in memory, in which case all of them go into the identity."""
         return False
@@ -144,10 +156,8 @@ class Reader(ABC):
             raise InputError(
                 f"{size / 1e9:,.0f} GB of {self.location} do not fit in memory; read a part of it"
             )
-        slice_of = dict(zip(self.meta.axes, index, strict=True))
-        stored_index = tuple(slice_of.get(axis, slice(0, 1)) for axis in self.stored_axes)
         try:
-            data = self.fetch(self.handle(), stored_index)
+            data = self.fetch(self.handle(), self.stored_index(index))
         except (VolprocError, MemoryError):
             raise
         except Exception as error:  # each decoder has errors of its own
@@ -159,6 +169,16 @@ class Reader(ABC):
         order = sorted(range(data.ndim), key=lambda i: self.meta.axes.find(self.stored_axes[i]))
         return np.ascontiguousarray(data.transpose(order), self.meta.dtype).reshape(shape)
 
+    def stored_index(self, index: Box) -> Box:
+        """Return a box of `meta.axes` with its axes in the order `stored_axes`."""
+        slice_of = dict(zip(self.meta.axes, index, strict=True))
+        return tuple(slice_of.get(axis, slice(0, 1)) for axis in self.stored_axes)
+
+    def identity_is_exact(self) -> bool:
+        """Return whether all voxels go into `identity`."""
+        size = math.prod(self.meta.shape) * self.meta.dtype.itemsize
+        return self.in_memory() or size <= _HASHED_WHOLE_BYTES
+
     def identity(self) -> str:
         """Return a digest of the metadata and voxels as they are now. A large volume is only sampled.
 
@@ -168,13 +188,12 @@ class Reader(ABC):
         meta = current.meta
         facts = (meta.shape, meta.dtype.name, meta.axes, meta.voxel_size, meta.translation, meta.unit)
         digest = hashlib.sha256(repr(facts).encode())
-        if current.in_memory() or math.prod(meta.shape) * meta.dtype.itemsize <= _HASHED_WHOLE_BYTES:
+        if current.identity_is_exact():
             for box in _covering_boxes(meta):
                 digest.update(current.read(box).data)
         else:
             for sample in current.read_each(_sample_boxes(meta)):
                 digest.update(sample.data)
-            # The samples may miss the one slice that was acquired again, but its file's size may show it.
             sizes = [os.path.getsize(file) for file in current.files() if not paths.is_remote(file)]
             digest.update(repr(sizes).encode())
         return digest.hexdigest()[:32]

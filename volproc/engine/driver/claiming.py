@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 from volproc.engine.driver.output_run import OutputRun
 from volproc.engine.planning.replacing import notes_on_kept
@@ -15,6 +16,7 @@ from volproc.engine.workfolder.folder import WorkFolder
 from volproc.engine.workfolder.locate import locate
 from volproc.engine.workfolder.saved_plan import PickledPlan
 from volproc.errors import InputError
+from volproc.graph.lineage import files
 from volproc.graph.operation import Operation
 from volproc.storage.manifest import Manifest
 
@@ -59,6 +61,7 @@ def claim_outputs(
         for note in decision.notes:
             log.warning("%s", note)
         if manifest.complete:  # with on_change="keep", only the manifest changes
+            manifest = replace(manifest, input_files=files.completed(operation, manifest.input_files))
             operation.write_manifest(manifest, decision.workdir)
             operation.remember_finished(manifest)
             continue
@@ -76,6 +79,23 @@ def claim_outputs(
         runs[operation] = OutputRun(decision, ledger)
         runs[operation].begin()
     return runs
+
+
+def renew_manifests(decisions: Sequence[Decision]) -> None:
+    """Store with finished outputs where their inputs are now, and which times their files have.
+
+    This spares the next run reading a copied input again. So it is no error if it cannot be written.
+    """
+    for decision in decisions:
+        if not decision.up_to_date or decision.manifest == decision.stored:
+            continue
+        operation = decision.operation
+        try:
+            with decision.folder.locked(operation.path):
+                if operation.read_manifest(decision.workdir) == decision.stored:
+                    operation.write_manifest(decision.manifest, decision.workdir)
+        except (OSError, InputError) as error:
+            log.info("the manifest of %s cannot be renewed: %s", operation.path, error)
 
 
 def _lock_work_folders(decisions: Sequence[Decision], held: ExitStack) -> list[WorkFolder]:

@@ -227,7 +227,7 @@ class Dispatcher:
         return [stage_run for stage_run in self._phase if not stage_run.finished]
 
     def _classes_still_needed(self) -> list[str]:
-        classes = set()
+        classes = {self._pools.class_of(stage_run.stage) for stage_run in self._unfinished_stages()}
         for output_run in self._runs.values():
             finished = [stage_run.stage for stage_run in output_run.stage_runs if stage_run.finished]
             classes |= {self._pools.class_of(stage) for stage in output_run.stages if stage not in finished}

@@ -16,9 +16,10 @@ from volproc.engine.errors import RunStopped
 from volproc.engine.planning.dag import check_limits
 from volproc.engine.planning.resume import Decision, with_recipe
 from volproc.engine.status import StageSummary
-from volproc.engine.workfolder import ledgers
+from volproc.engine.workfolder import digest_stage, ledgers
 from volproc.errors import StaleOutput
 from volproc.graph import run_state
+from volproc.graph.lineage import files
 from volproc.graph.stage import Stage
 from volproc.ledger import DONE, FAILED, Ledger
 from volproc.storage.fs.atomic import write_bytes
@@ -61,7 +62,8 @@ class StageRun:
 
     @property
     def title(self) -> str:
-        return f"{Path(self.output_run.path).name} {self.stage.name}"
+        name = "input files" if isinstance(self.stage, digest_stage.DigestStage) else self.stage.name
+        return f"{Path(self.output_run.path).name} {name}"
 
     @property
     def seconds(self) -> float:
@@ -148,7 +150,7 @@ class OutputRun:
         """Put the decision into effect. If a kill comes at any point, the next run can continue."""
         if self._decision.deletes:
             self.operation.delete_outputs(self._decision.workdir)
-        self._store(self.manifest)
+        self._store(self._with_input_files())
         self._start_stages()
 
     def fix_recipe(self) -> None:
@@ -160,6 +162,11 @@ class OutputRun:
             check_limits(stage, self.path)
         self._store(with_recipe(self.manifest, self.operation, self.stages))
         self._start_stages()
+
+    def record_inputs(self) -> None:
+        """Store the state of the files of inputs that have been finished, or read, since the last call."""
+        if not self.manifest.complete and (manifest := self._with_input_files()) != self.manifest:
+            self._store(manifest)
 
     def require_intact(self) -> None:
         """Stop the run if an unfinished output or its ledger has been deleted or replaced."""
@@ -181,12 +188,13 @@ class OutputRun:
 
     def finish(self) -> None:
         """Publish the outputs and mark them complete. All blocks must be done."""
-        for result in self.operation.inputs.values():
-            if result.changed():
-                raise StaleOutput(
-                    f"{result} changed while {self.path} was being made from it, so its blocks may be mixed; "
-                    'run again with on_change="redo" (--on-change redo)'
-                )
+        changed = next((result for result in self.operation.inputs.values() if result.changed()), None)
+        changed = changed or files.edited_during_run(self.operation, self.manifest.input_files)
+        if changed is not None:
+            raise StaleOutput(
+                f"{changed} changed while {self.path} was being made from it, so its blocks may be mixed; "
+                'run again with on_change="redo" (--on-change redo)'
+            )
         for stage_run in self.stage_runs:
             loss = self._void_lost_blocks(stage_run)
             if loss:
@@ -203,6 +211,11 @@ class OutputRun:
         stages = [asdict(stage_run.summary()) for stage_run in self.stage_runs]
         self.folder.write("summary", id=self.manifest.id, edition=self.manifest.edition, stages=stages)
 
+    def _with_input_files(self) -> Manifest:
+        if self.manifest.recipe is None:
+            return self.manifest
+        return replace(self.manifest, input_files=files.completed(self.operation, self.manifest.input_files))
+
     def _store(self, manifest: Manifest) -> None:
         manifest = replace(manifest, edition=manifest.edition + 1)
         self.operation.write_manifest(manifest, self._decision.workdir)
@@ -215,7 +228,8 @@ class OutputRun:
         self.folder.bind(stages, self.manifest, self.ledger)
         self.stage_runs = [StageRun(self, stage) for stage in stages]
         resumed = self._resume_stages()
-        self._delete_other_stages([stage_run.stage.key for stage_run in resumed])
+        digests_begun = [folder.name for folder in self.folder.stages.glob(f"{digest_stage.PREFIX}*")]
+        self._delete_other_stages([*digests_begun, *(stage_run.stage.key for stage_run in resumed)])
 
         outputs_exist = self._decision.stored is not None and not self._decision.deletes
         voxels_are_kept = any(stage_run.stage.outputs for stage_run in resumed)

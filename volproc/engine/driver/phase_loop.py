@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from volproc.engine.driver.input_digests import InputDigests
 from volproc.engine.driver.outcome import full_disk_message
 from volproc.engine.driver.output_run import StageRun
 from volproc.engine.driver.phases import Phase, Runs, next_phase
@@ -24,8 +25,9 @@ _CHECK_SECONDS = 1.0  # between two checks that the outputs and their ledgers ar
 
 def drive(runs: Runs, run_phase: PhaseRunner, progress: Progress, retries: int) -> str | None:
     """Run phases until no stage can go on. If the run has to stop as a whole, return the reason."""
+    digests = InputDigests()
     try:
-        while phase := next_phase(runs):
+        while phase := next_phase(runs, digests):
             _run_once(phase, run_phase, progress, retries)
     except RunStopped as error:
         return str(error)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from volproc.engine import daisy_adapter
+from volproc.engine.driver.input_digests import InputDigests
 from volproc.engine.driver.output_run import OutputRun, StageRun
 from volproc.graph.operation import Operation, operation_of
 from volproc.graph.result import Result
@@ -18,15 +19,21 @@ Phase = dict[StageRun, list[StageRun]]  # each stage, with the earlier ones that
 Runs = Mapping[Operation, OutputRun]
 
 
-def next_phase(runs: Runs) -> Phase:
+def next_phase(runs: Runs, digests: InputDigests) -> Phase:
     """Finish the outputs whose blocks are done. Then prepare and return the stages that can start."""
     phase: Phase = {}
+    digests.collect()
     for output_run in runs.values():
         output_run.fix_recipe()
         output_run.require_intact()
+        output_run.record_inputs()
         _add_stages(output_run, runs, phase)
-        if _can_finish(output_run, runs):
+        if _can_finish(output_run, runs) and not digests.are_awaited_by(output_run):
             output_run.finish()
+    # Workers begin with the last stage. Once the digests are stored, a copied input is known as unchanged.
+    digest_run = digests.stage_run(runs.values())
+    if digest_run is not None:
+        phase[digest_run] = []
     return phase
 
 

@@ -13,6 +13,7 @@ from volproc.engine.workfolder import ledgers
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.errors import InputError, StaleOutput
 from volproc.graph import run_state
+from volproc.graph.lineage import files
 from volproc.graph.lineage.versions import listed_input_ids
 from volproc.graph.operation import Operation
 from volproc.graph.recipe.comparison import differences
@@ -74,8 +75,8 @@ class Decision:
 
     @property
     def up_to_date(self) -> bool:
-        """Whether the outputs are finished, and stay exactly as they are."""
-        return self.manifest.complete and self.manifest == self.stored
+        """Whether the outputs are finished by this recipe. At most their notes on the inputs are renewed."""
+        return self.manifest.complete and not self.changes
 
     @property
     def replaces(self) -> bool:
@@ -187,7 +188,10 @@ def _compare(decision: Decision, stored: Manifest, policy: Policy) -> Decision:
         manifest = replace(new, id=stored.id, revision=stored.revision, edition=stored.edition)
         return replace(decision, manifest=manifest)
 
-    changes = _changes(stored, new)
+    file_check = _check_files(decision.operation, stored, new)
+    edits = [edit for edits_of_stage in file_check.changes.values() for edit in edits_of_stage]
+    changes = _changes(stored, new) + list(dict.fromkeys(edits))
+    stored = replace(stored, input_files=file_check.unchanged)
     if stored.complete and not changes:
         if policy.on_change == "redo" and stored.inputs != new.inputs:
             # An input was renamed, and what now lies at its old path would pass for a redone input.
@@ -220,7 +224,22 @@ def _compare(decision: Decision, stored: Manifest, policy: Policy) -> Decision:
         decision.notes.append(
             f"the work folder {decision.folder.path} {progress_lost}, so {path} starts over"
         )
-    return _keep_unchanged_stages(decision, stored, has_progress=not progress_lost)
+    void_stages = set() if policy.on_change == "keep" else set(file_check.changes)
+    if progress_lost:
+        void_stages = set(stored.tokens)
+    return _keep_unchanged_stages(decision, stored, void_stages)
+
+
+def _check_files(operation: Operation, stored: Manifest, new: Manifest) -> files.FileCheck:
+    """Check the input files of the stages whose recipe is the same. The others have changed anyway."""
+    old_recipe = stored.recipe or {}
+    new_recipe = new.recipe or {}
+    recorded = {
+        name: states
+        for name, states in stored.input_files.items()
+        if not differences(old_recipe.get(name), new_recipe.get(name))
+    }
+    return files.check(operation, recorded)
 
 
 def _with_inputs_of(new: Manifest, stored: Manifest) -> Manifest:
@@ -247,14 +266,14 @@ def _why_progress_is_lost(folder: WorkFolder, stored: Manifest) -> str | None:
     return None
 
 
-def _keep_unchanged_stages(decision: Decision, stored: Manifest, *, has_progress: bool) -> Decision:
+def _keep_unchanged_stages(decision: Decision, stored: Manifest, void_stages: set[str]) -> Decision:
     """Keep the finished blocks of the stages before the first one that changed."""
     new = decision.manifest
     old_recipe = stored.recipe or {}
     new_recipe = new.recipe or {}
 
     def is_unchanged(stage: Stage) -> bool:
-        if not has_progress or stage.name not in stored.tokens:
+        if stage.name in void_stages or stage.name not in stored.tokens:
             return False
         return not differences(old_recipe.get(stage.name), new_recipe.get(stage.name))
 
@@ -269,7 +288,9 @@ def _keep_unchanged_stages(decision: Decision, stored: Manifest, *, has_progress
         kept_tokens[stage.name] = stored.tokens[stage.name]
     if kept_tokens:
         tokens = new.tokens | kept_tokens
+        input_files = {name: states for name, states in stored.input_files.items() if name in kept_tokens}
         new = replace(new, id=stored.id, tokens=tokens, kept=stored.kept, edition=stored.edition)
+        new = replace(new, input_files=input_files)
 
     other_operation = stored.operation != new.operation
     other_format = old_recipe.get("output") != decision.operation.output_recipe()

@@ -30,7 +30,7 @@ from volproc.engine.errors import (
 )
 from volproc.engine.worker.attempt import Attempt, StageContext, set_up
 from volproc.engine.worker.fetcher import BlockFetcher, FetchedBlock
-from volproc.engine.workfolder import saved_plan
+from volproc.engine.workfolder import digest_stage, saved_plan
 from volproc.engine.workfolder.board import Board, PostedStage, StageReference
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.engine.workfolder.joining import BoardWatcher
@@ -174,7 +174,11 @@ class Worker:
         operation = self._operations[position]
         if operation not in self._stages:
             self._stages[operation] = {stage.name: stage for stage in self._bound_stages(operation)}
-        return self._stages[operation][name]
+        stages = self._stages[operation]
+        if name not in stages and name.startswith(digest_stage.PREFIX):
+            folder = WorkFolder(operation.work_folder(operation.workdir))
+            stages[name] = digest_stage.DigestStage(name, folder, next(iter(stages.values())).ledger)
+        return stages[name]
 
     def _bound_stages(self, operation: Operation) -> list[Stage]:
         manifest = self._state.manifests[operation]

@@ -36,12 +36,18 @@ _PASSWORD_IN_URL = re.compile(r"(?<=://)([^/:@\s]*):[^\s]*@")
 
 
 def describe(
-    values: Mapping[str, Any], owner: object = None, saved: Mapping[str, Any] | None = None
+    values: Mapping[str, Any],
+    owner: object = None,
+    saved: Mapping[str, Any] | None = None,
+    results_read: dict[str, Result] | None = None,
 ) -> dict[str, Any]:
     """Return the description of each of `values`, which belong to the operation `owner`.
 
     Pickling changes how code looks, though not what it does. So for an operation from a saved plan, a
     value that holds code keeps the description that it has in `saved`.
+
+    The inputs that the values hold are put into `results_read`, each under the key of its value and, from
+    the second on, its number there.
     """
     described = {}
     details = {}
@@ -53,6 +59,9 @@ def describe(
         elif describer.found_code:
             with_details = built_state.without_built_state(with_details)
         described[key], details[key] = with_details
+        if results_read is not None:
+            for number, result in enumerate(describer.results_met):
+                results_read[f"{key} #{number + 1}" if number else key] = result
     return described | {DETAILS: {key: each for key, each in details.items() if each}}
 
 
@@ -95,7 +104,7 @@ class _Describer:
         self._seen: dict[tuple[int, bool], tuple[Any, Any]] = {}
         self._details: list[tuple[str, Any]] = []  # values that are still to be described, with a label
         self._noted_ids: set[int] = set()
-        self._results_met = 0
+        self.results_met: list[Result] = []
         self.found_code = False
 
     def describe_with_details(self, value: Any) -> tuple[Any, dict[str, Any]]:
@@ -137,8 +146,8 @@ class _Describer:
             if value.operation is None:
                 run_state.current().paths_in_recipes.update(value.stores())
             if value.output_position():  # the outputs of one operation have the same id
-                self._details.append((f"output of input {self._results_met}", value.output_position()))
-            self._results_met += 1
+                self._details.append((f"output of input {len(self.results_met)}", value.output_position()))
+            self.results_met.append(value)
             return _Describer(None).describe(value.identity())
         if isinstance(value, dict | list | tuple | set | frozenset | np.ndarray):
             self._note_subclass(value)
@@ -175,6 +184,8 @@ class _Describer:
         if isinstance(value, classmethod):
             self._note("class method", value.__func__)
         if isinstance(value, property):
+            if value.fset is not None:
+                self._note("setter", value.fset)
             return self.describe(value.fget)
         if isinstance(value, functools.cached_property):
             return self.describe(value.func)
@@ -224,6 +235,9 @@ class _Describer:
         described: dict[str, Any] = {"code": code_digest(code), **user_code.imported_modules(function)}
         for module in user_code.modules_handed_on(function):
             self._note(f"module {module.__name__}", module)
+        for name, value in user_code.named_in_text(function, uses.values()).items():
+            if name not in uses:
+                self._details.append((f"{function.__qualname__} may look up {name}", value))
         if uses:
             described["uses"] = self._describe_captured(uses)
         return described
@@ -264,6 +278,9 @@ class _Describer:
             self._note("metaclass", type(cls))
         if dataclasses.is_dataclass(cls):
             self._details.append((f"defaults of {cls.__name__}", _field_defaults(cls)))
+        constants = {name: member for name, member in vars(cls).items() if _is_dunder_constant(name, member)}
+        if constants:
+            self._details.append((f"constants of {cls.__name__}", constants))
         members = {name: member for name, member in vars(cls).items() if _is_written_by_hand(name, member)}
         return {"bases": self.describe(cls.__bases__), "members": self._describe_captured(members)}
 
@@ -353,6 +370,12 @@ def _field_defaults(cls: Any) -> dict[str, Any]:
             if default is not dataclasses.MISSING:
                 defaults[field.name] = default
     return defaults
+
+
+def _is_dunder_constant(name: str, member: Any) -> bool:
+    """Return whether a member of a class is a number or a text with a name such as `__version__`."""
+    is_added_by_python = name in ("__module__", "__qualname__", "__doc__", "__firstlineno__")
+    return name.startswith("__") and not is_added_by_python and isinstance(member, int | float | str)
 
 
 def _is_written_by_hand(name: str, member: Any) -> bool:

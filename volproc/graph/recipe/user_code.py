@@ -7,9 +7,10 @@ import dis
 import importlib.machinery
 import importlib.util
 import os
+import re
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -23,6 +24,7 @@ from volproc.graph.recipe.syntax import is_outdated, nested_code, tree_digest
 KNOWN_BY_NAME = ("volproc", *sys.stdlib_module_names)  # packages whose code is never part of a recipe
 _VOLPROC_FOLDER = str(Path(volproc.__file__).parent) + os.sep
 _DEEPEST_ATTRIBUTE = 4  # dots in a name such as package.module.function.limit
+_LOOKUPS_BY_TEXT = {"globals", "eval", "exec", "__import__", "import_module", "modules"}
 
 
 def track(module_name: str | None, qualified_name: str) -> None:
@@ -112,6 +114,22 @@ def modules_handed_on(function: FunctionType) -> list[ModuleType]:
     return modules
 
 
+def named_in_text(function: FunctionType, used_values: Iterable[Any]) -> dict[str, Any]:
+    """Return what a function may look up by name, as with `globals()`, `eval` or `importlib`.
+
+    Any word counts that is in one of its strings, or in a string among `used_values`.
+    """
+    codes = list(nested_code(function.__code__))
+    if _LOOKUPS_BY_TEXT.isdisjoint(name for code in codes for name in code.co_names):
+        return {}
+    constants = [each for code in codes for each in code.co_consts if each is not function.__doc__]
+    text = " ".join(each for each in (*constants, *used_values) if isinstance(each, str))
+    names = sorted(set(re.findall(r"\w+", text)) & function.__globals__.keys())
+    dotted_names = re.findall(r"\w+(?:\.\w+)*", text)
+    modules = [module for name in dotted_names for module in _modules_named(name, (), 0, None)]
+    return {name: function.__globals__[name] for name in names} | _module_digests(modules)
+
+
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
 
@@ -145,7 +163,10 @@ def _attributes_used(name: str, owner: Any, code: CodeType) -> dict[str, Any]:
 
 def imported_modules(function: FunctionType) -> dict[str, str]:
     """Return digests of the user's modules that a function imports, and of those that they import."""
-    pending = _imports_in_bytecode(function)
+    return _module_digests(_imports_in_bytecode(function))
+
+
+def _module_digests(pending: list[str]) -> dict[str, str]:
     digests = {}
     while pending:
         name = pending.pop()

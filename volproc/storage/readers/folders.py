@@ -6,7 +6,7 @@ import fnmatch
 import glob
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -130,6 +130,12 @@ class FolderReader(Reader):
 
     def files(self) -> list[str]:
         return self._files
+
+    def local_files(self, index: Box) -> Iterator[tuple[str, str]]:
+        for position, _, _ in touched_chunks(index, self._file_shape):
+            number = int(np.ravel_multi_index(position, self._grid_shape))
+            if not paths.is_remote(self._files[number]):
+                yield str(number), self._files[number]
 
     def _find_shape(self) -> tuple[int, ...]:
         """Return the shape of the whole volume. The last file shows how far the edges reach."""

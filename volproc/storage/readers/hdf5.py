@@ -85,6 +85,16 @@ class HDF5Reader(Reader):
             self.check_unchanged(dataset.shape, dataset.dtype)
             return dataset[index]
 
+    def local_files(self, index: Box) -> list[tuple[str, str]]:
+        if paths.is_remote(self._file):
+            return []
+        with _opened(self._file) as root:
+            dataset = root[self._dataset_name]
+            holding_file = dataset.file.filename  # another file, if the dataset is behind a link
+            files = [holding_file, *_virtual_source_files(dataset, holding_file)]
+            files += [raw_file for raw_file, _, _ in dataset.external or ()]
+        return [(str(number), file) for number, file in enumerate(dict.fromkeys(files))]
+
 
 def read_metadata(dataset: Any) -> FileMetadata:
     """Return what a dataset states in the attributes of Fiji, ilastik or funlib, and in its axis labels."""
@@ -158,13 +168,16 @@ def _images_below(group: Any) -> list[str]:
 
 def _check_virtual_sources(dataset: Any, path: str, file: str) -> None:
     """Raise if a part of a virtual dataset is missing. HDF5 would read that part as the fill value."""
-    if not dataset.is_virtual:
-        return
-    for source in dataset.virtual_sources():
-        is_same_file = source.file_name == "."
-        source_file = os.path.join(os.path.dirname(file), source.file_name)
-        if not is_same_file and not os.path.exists(source_file):
+    for source_file in _virtual_source_files(dataset, file):
+        if not os.path.exists(source_file):
             raise InputError(f"{path} has parts in {source_file}, which does not exist")
+
+
+def _virtual_source_files(dataset: Any, file: str) -> list[str]:
+    """Return the other files that a virtual dataset in `file` takes its voxels from."""
+    sources = dataset.virtual_sources() if dataset.is_virtual else []
+    names = [source.file_name for source in sources if source.file_name != "."]
+    return [os.path.join(os.path.dirname(file), name) for name in names]
 
 
 def _to_python(value: Any) -> Any:

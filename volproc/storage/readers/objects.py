@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,8 @@ from volproc.storage.file_metadata import ArrayLayout, FileMetadata, OpenOptions
 from volproc.storage.fs import paths
 from volproc.storage.reader import Reader
 from volproc.storage.readers import hdf5
+from volproc.storage.zarr_n5 import nodes
+from volproc.storage.zarr_n5.chunk_files import chunk_files
 from volproc.storage.zarr_n5.images import require_finished_array
 from volproc.storage.zarr_n5.metadata import dialects
 
@@ -56,6 +58,19 @@ class ObjectReader(Reader):
         if _is_instance(voxels, "dask.array.Array"):
             voxels = voxels.compute(scheduler="synchronous")  # the workers already use all cores
         return np.array(voxels, order="C")
+
+    def local_files(self, index: Box) -> Iterator[tuple[str, str]]:
+        """All files of the stores count, since nothing tells which of them a box of a lazy array reads."""
+        mapped_file = getattr(self.array, "filename", None) if isinstance(self.array, np.memmap) else None
+        for number, store in enumerate([self.path or mapped_file, *self.other_stores]):
+            if store is None or paths.is_remote(store := os.fspath(store)):
+                continue
+            node = nodes.read_node(store)
+            if node is not None and node.array is not None:
+                yield from ((f"{number}/{key}", file) for key, file in chunk_files(node))
+            else:
+                for file in filter(os.path.isfile, (store, *paths.ancestors(store))):
+                    yield str(number), file
 
     def in_memory(self) -> bool:
         return isinstance(self.array, np.ndarray) and not isinstance(self.array, np.memmap)

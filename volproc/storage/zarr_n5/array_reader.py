@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -19,6 +19,7 @@ from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
 from volproc.storage.reader import Reader
 from volproc.storage.zarr_n5 import nodes
+from volproc.storage.zarr_n5.chunk_files import chunk_files
 from volproc.storage.zarr_n5.manifests import LEVELS_MANIFEST_KEY, MANIFEST_KEY, added_level_names
 from volproc.storage.zarr_n5.nodes import Json, Node
 from volproc.storage.zarr_n5.repairs import repaired_metadata
@@ -72,6 +73,12 @@ class ChunkedReader(Reader):
         # A read within one chunk uses only one core, or waits for one reply, so several are run at once.
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
             yield from pool.map(self.read, indices)
+
+    def local_files(self, index: Box) -> Iterable[tuple[str, str]]:
+        node = None if paths.is_remote(self.location) else nodes.read_node(self.location, self.kind)
+        if node is None or node.array is None:
+            return []
+        return chunk_files(node, index)
 
     def manifest(self) -> Manifest | None:
         # A bare array carries its own manifest. That of a level is in the image's group.
