@@ -197,7 +197,7 @@ def test_a_huge_file_counts_by_its_size_and_time(tmp_path):
 
 
 def test_an_edit_between_two_runs_of_an_unfinished_output_is_noticed(tmp_path):
-    vp.run(vp.convert(eight_objects(), tmp_path / "a.zarr"), **QUIET)
+    vp.run(vp.convert(eight_objects(), tmp_path / "a.zarr", block=16), **QUIET)
     trace = Trace(tmp_path / "trace")
     copy = vp.map_blocks(tmp_path / "a.zarr", tmp_path / "copy.zarr", fn=trace, block=16)
     trace.tell("raise", "0_48")
@@ -209,6 +209,27 @@ def test_an_edit_between_two_runs_of_an_unfinished_output_is_noticed(tmp_path):
         vp.run(copy, **QUIET)
     vp.run(copy, on_change="redo", **QUIET)
     assert copy[0, 0] == 9
+
+
+@pytest.mark.parametrize(("halo", "may_resume"), [(0, True), (1, False)])
+def test_a_file_that_only_failed_blocks_have_read_may_be_mended(tmp_path, halo, may_resume):
+    vp.run(vp.convert(eight_objects(), tmp_path / "a.zarr", block=16), **QUIET)
+    trace = Trace(tmp_path / "trace")
+    copy = vp.map_blocks(tmp_path / "a.zarr", tmp_path / "copy.zarr", fn=trace, block=16, halo=halo)
+    trace.tell("raise", f"0_{48 - halo}")
+    with pytest.raises(vp.RunFailed):
+        vp.run(copy, retries=0, **QUIET)
+    trace.untell("raise", f"0_{48 - halo}")
+    zarr.open_array(tmp_path / "a.zarr/s0", mode="r+")[0, 48] = 9
+    if not may_resume:
+        with pytest.raises(vp.StaleOutput):
+            vp.run(copy, **QUIET)
+        return
+    assert vp.run(copy, **QUIET).computed == 1
+    assert copy[0, 48] == 9
+    zarr.open_array(tmp_path / "a.zarr/s0", mode="r+")[0, 48] = 8
+    with pytest.raises(vp.StaleOutput):
+        vp.run(copy, **QUIET)
 
 
 def test_an_edit_during_the_run_leaves_the_output_unfinished(tmp_path):

@@ -57,6 +57,8 @@ class Stage(ABC):
 
     # True if a block reads its inputs beyond its halo. The stage then waits until they are finished.
     reads_anywhere = False
+    # False if a block makes up its halo, and reads only its own voxels of the inputs.
+    reads_halo = True
     # The stage before this one, if a block needs only those of its blocks that the halo touches.
     follows: Stage | None = None
     # Whether a GPU worker may read the inputs of the next block while it computes.

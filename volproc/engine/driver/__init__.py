@@ -8,5 +8,6 @@
    phase on the board, and has a `JobSupervisor` for each class of worker keep the jobs running.
 5. Before an output is marked complete, `lost_blocks` checks that the chunks of its blocks are still there.
 
-`Progress` shows the counts meanwhile.
+`input_digests` has the workers read large inputs, so that a later run can tell a copy from an edit, and
+`mending` notes which of their files only failed blocks have read. `Progress` shows the counts meanwhile.
 """

@@ -23,7 +23,7 @@ from volproc.graph.lineage import files
 from volproc.graph.stage import Stage
 from volproc.ledger import DONE, FAILED, Ledger
 from volproc.storage.fs.atomic import write_bytes
-from volproc.storage.manifest import Manifest, new_token
+from volproc.storage.manifest import InputFiles, Manifest, new_token
 from volproc.storage.output import FileOutput
 from volproc.text import counted
 
@@ -165,8 +165,12 @@ class OutputRun:
 
     def record_inputs(self) -> None:
         """Store the state of the files of inputs that have been finished, or read, since the last call."""
-        if not self.manifest.complete and (manifest := self._with_input_files()) != self.manifest:
-            self._store(manifest)
+        if not self.manifest.complete:
+            self.store_input_files(self._with_input_files().input_files)
+
+    def store_input_files(self, input_files: InputFiles) -> None:
+        if input_files != self.manifest.input_files:
+            self._store(replace(self.manifest, input_files=input_files))
 
     def require_intact(self) -> None:
         """Stop the run if an unfinished output or its ledger has been deleted or replaced."""

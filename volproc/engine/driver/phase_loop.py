@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from volproc.engine.driver.input_digests import InputDigests
+from volproc.engine.driver.mending import allow_mending
 from volproc.engine.driver.outcome import full_disk_message
 from volproc.engine.driver.output_run import StageRun
 from volproc.engine.driver.phases import Phase, Runs, next_phase
@@ -29,6 +30,9 @@ def drive(runs: Runs, run_phase: PhaseRunner, progress: Progress, retries: int) 
     try:
         while phase := next_phase(runs, digests):
             _run_once(phase, run_phase, progress, retries)
+        for output_run in runs.values():
+            if not output_run.manifest.complete:
+                allow_mending(output_run)
     except RunStopped as error:
         return str(error)
     except OSError as error:

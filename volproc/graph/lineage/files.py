@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from volproc.graph import run_state
 from volproc.graph.result import Result
@@ -18,10 +19,13 @@ from volproc.storage.fs.file_state import (
     Listing,
     content_digest,
     current_state,
+    key_without,
     pieces,
     why_changed,
 )
 from volproc.storage.manifest import InputFiles
+
+Entry = dict[str, Any]  # a `FileState` as a manifest holds it
 
 # The driver reads this much itself in one run, since that is quicker than handing it to workers.
 _DRIVER_BYTES = 2**26
@@ -45,9 +49,13 @@ def check(operation: object, recorded: InputFiles) -> FileCheck:
         now = _state(result) if stored is not None and _is_finished(result) else None
         if stored is None or now is None:
             continue
-        why = _why_changed(result, FileState(**stored), now)
+        before = FileState(**stored)
+        only_mended = (
+            before.mendable and key_without(_listing(result), before.mendable) == before.key_of_others
+        )
+        why = None if only_mended else _why_changed(result, before, now)
         if why is None:
-            unchanged[stage_name][key] = asdict(_with_known_contents(now))
+            unchanged[stage_name][key] = _with_known_contents(now).to_json()
         else:
             changes[stage_name].append(f"{result}: {why}")
     return FileCheck(dict(changes), dict(unchanged))
@@ -63,7 +71,7 @@ def completed(operation: object, recorded: InputFiles) -> InputFiles:
             state = _state(result)
         if state is not None:
             _read_if_small(_with_known_contents(state), result)
-            input_files[stage_name][key] = asdict(_with_known_contents(state))
+            input_files[stage_name][key] = _with_known_contents(state).to_json()
     return dict(input_files)
 
 
@@ -81,6 +89,15 @@ def edited_during_run(operation: object, recorded: InputFiles) -> Result | None:
         if _why_changed(result, state, current_state(_listing(result))):
             return result
     return None
+
+
+def with_mendable(entry: Entry, result: Result, names: set[str]) -> Entry:
+    """Return an input's `entry`, with leave to change the files of these names before the next run."""
+    state = FileState(**entry)
+    listing = _listing(result)
+    if not names or current_state(listing).key != state.key:
+        return entry
+    return replace(state, mendable=sorted(names), key_of_others=key_without(listing, names)).to_json()
 
 
 def remember_contents(state: FileState) -> None:

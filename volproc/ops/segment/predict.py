@@ -99,6 +99,7 @@ class Predict(PatchStage):
         self._repeats_border = rules.joins_by_faces and not segmenter.preprocess
         if self._repeats_border:
             self.reads_ahead = False
+            self.reads_halo = False
 
     def recipe(self) -> dict[str, Any]:
         return self.segmenter.model.recipe() | self.segmenter.patch_recipe()

@@ -13,7 +13,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from volproc.storage.fs.atomic import file_digest
 
@@ -46,6 +46,9 @@ class FileState:
     sizes: str  # a digest of the names and sizes
     times: list[str]  # a digest for each group
     contents: list[str] | None = None  # a digest for each group; None until the files have been read
+    # The names of files that only failed blocks have read, and the `key` that the other files have.
+    mendable: list[str] | None = None
+    key_of_others: str | None = None
 
     @property
     def is_huge_file(self) -> bool:
@@ -60,6 +63,9 @@ class FileState:
     def key(self) -> str:
         """A name for these very files as they are now, whichever input they belong to."""
         return _digest([self.sizes, self.times])
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     def with_contents(self, piece_digests: Sequence[str]) -> FileState:
         """Return a copy with the contents, given the result of `content_digest` for each piece."""
@@ -81,6 +87,12 @@ def current_state(listing: Listing) -> FileState:
     if state.is_huge_file:  # renaming it changes its status, and its content cannot settle the doubt
         return replace(state, times=[str(piece[0].modified)])
     return state
+
+
+def key_without(listing: Listing, names: Iterable[str]) -> str:
+    """Return the `FileState.key` of all files but the named ones."""
+    left_out = set(names)
+    return current_state(lambda: (file for file in listing() if file[0] not in left_out)).key
 
 
 def why_changed(before: FileState, now: FileState, listing: Listing) -> str | None:
