@@ -22,6 +22,7 @@ PIECE_FILES = 2000
 _MOST_GROUPS = 64
 _HUGE_FILE_BYTES = 2**31  # an input that is a single file, and larger, counts by its size and time alone
 _READING_THREADS = 8
+_SMALL_FILE_BYTES = 2**16  # threads that read smaller files spend their time waiting for each other
 
 # Yields a name and a path for each file, always in the same order. The name says which voxels the file holds,
 # and stays the same when the input is copied.
@@ -107,10 +108,11 @@ def why_changed(before: FileState, now: FileState, listing: Listing) -> str | No
 
     digests: dict[int, list[str]] = {group: [] for group in touched}
     with ThreadPoolExecutor(_READING_THREADS) as pool:
+        map_over: Any = map if now.size < now.count * _SMALL_FILE_BYTES else pool.map
         for number, piece in enumerate(pieces(listing)):
             group = number % _MOST_GROUPS
             if group in touched:
-                digests[group].append(content_digest(piece, pool.map))
+                digests[group].append(content_digest(piece, map_over))
     if any(_digest(digests[group]) != before.contents[group] for group in touched):
         return "its files have been edited or replaced"
     return None
