@@ -348,7 +348,10 @@ def open(
     elif isinstance(source, Result):
         raise InputError(f"{source} is a {type(source).__name__.lower()}, but a volume is needed here")
     else:
-        readers = open_levels(source, axes=axes, pattern=pattern, recalibrated=voxel_size is not None)
+        recalibrated = voxel_size is not None
+        readers = open_levels(
+            source, axes=axes, pattern=pattern, recalibrated=recalibrated, labels=bool(labels)
+        )
         volume = Volume(InputOrigin(readers))
 
     level = checks.whole("level", level)

@@ -16,6 +16,7 @@ import numpy as np
 
 from volproc.errors import InputError
 from volproc.storage.axes import ORDER, OTHER, SPACE, UNNAMED, check_given_axes, resolve_axes
+from volproc.storage.conventions import Conventions, in_force
 from volproc.storage.meta import Meta
 from volproc.storage.units import normalise_unit, time_unit, unit_ratio
 
@@ -62,6 +63,8 @@ class OpenOptions:
     reopening: bool = False  # the volume was opened before, and its files were checked then
     is_block: bool = False  # the file is a 3D block, so planes that tifffile guessed are colours are slices
     alone: bool = False  # read this file only, even if it is part of an OME-TIFF in many files
+    labels: bool = False  # the caller wants ids, so the indices of a palette are not turned into colours
+    conventions: Conventions = field(default_factory=in_force)
     warnings: list[str] = field(default_factory=list, compare=False)
 
 
@@ -106,7 +109,7 @@ def coarser(finer: Meta, meta: Meta) -> Meta:
 
     This is for levels that state no voxel size. Their factors are guessed from the two shapes.
     """
-    factors = list(map(_guess_factor, finer.spatial_shape, meta.spatial_shape))
+    factors = list(map(guess_factor, finer.spatial_shape, meta.spatial_shape))
     size = np.multiply(finer.voxel_size, factors)
     centre = finer.translation + (size - finer.voxel_size) / 2
     return replace(meta, voxel_size=tuple(size.tolist()), translation=tuple(centre.tolist()), unit=finer.unit)
@@ -143,7 +146,8 @@ def several_images_error(container: str, names: Sequence[str]) -> InputError:
     return InputError(f"{container} holds several images: {listing}. Name one, as in {container}/{names[0]}")
 
 
-def _guess_factor(fine_length: int, coarse_length: int) -> float:
+def guess_factor(fine_length: int, coarse_length: int) -> float:
+    """Return the factor by which a level of `fine_length` was most likely reduced to `coarse_length`."""
     for factor in (1, 2, 4, round(fine_length / coarse_length)):
         # Writers round an odd length either way.
         if factor > 0 and coarse_length in (fine_length // factor, -(-fine_length // factor)):
@@ -182,12 +186,12 @@ def _stated_axes(shape: tuple[int, ...], stated: FileMetadata, options: OpenOpti
 def _warn_of_possible_colours(
     shape: tuple[int, ...], stated: FileMetadata, stored_axes: str, options: OpenOptions, owner: str
 ) -> None:
-    """Warn if an unnamed last axis, which is read as x, has the length of RGB or RGBA."""
+    """Warn if an unnamed last axis, which is read as x, has the length of one channel, RGB or RGBA."""
     is_unnamed = stated.axes is None or stated.axes[-1] == UNNAMED
-    if is_unnamed and len(shape) > 2 and shape[-1] in (3, 4):
+    if is_unnamed and len(shape) > 2 and shape[-1] in (1, 3, 4):
         options.warnings.append(
             f"{owner} does not name its axes, so shape {shape} is read as {stored_axes}. If the last "
-            f"axis holds colours, say so with axes={'tzyxc'[-len(shape) :]!r}"
+            f"axis holds colours or channels, say so with axes={'tzyxc'[-len(shape) :]!r}"
         )
 
 

@@ -20,6 +20,7 @@ from volproc.storage.fs import paths
 from volproc.storage.fs.kvstore import translate_error
 from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
+from volproc.storage.stage_position import StagePosition
 
 # These decide which voxels go into an input's identity. Changing one makes existing outputs stale.
 _HASHED_WHOLE_BYTES = 64 * 2**20  # a larger volume is only sampled
@@ -85,7 +86,9 @@ class Reader(ABC):
     """
 
     level: int = 0  # the number of this level in its image; 0 is the finest
-    other_stores: Sequence[str] = ()  # the paths that a lazy array reads besides `path`
+    other_stores: Sequence[str] = ()  # the paths that it reads besides `path`
+    flipped_axes: str = ""  # those along which the file stores the voxels backwards
+    stage_position: StagePosition | None = None  # where the image was taken, if the file says
     reopen: Callable[[], Reader] | None = None  # reads the metadata afresh; `open_levels` sets it
 
     def __init__(self, path: str | None, meta: Meta, stored_axes: str) -> None:
@@ -165,13 +168,16 @@ class Reader(ABC):
             if isinstance(failure, OSError):
                 failure = InputError(f"cannot read {failure.filename}: {failure.strerror}")
             raise failure from error
+        data = np.flip(data, [self.stored_axes.index(axis) for axis in self.flipped_axes])
         # An axis "-" is not found, so it sorts first, and the reshape drops it.
         order = sorted(range(data.ndim), key=lambda i: self.meta.axes.find(self.stored_axes[i]))
         return np.ascontiguousarray(data.transpose(order), self.meta.dtype).reshape(shape)
 
     def stored_index(self, index: Box) -> Box:
-        """Return a box of `meta.axes` with its axes in the order `stored_axes`."""
+        """Return the box of the file that holds a box of the volume, in the order `stored_axes`."""
         slice_of = dict(zip(self.meta.axes, index, strict=True))
+        for axis, length in zip(self.flipped_axes, self.meta.lengths(self.flipped_axes), strict=True):
+            slice_of[axis] = slice(length - slice_of[axis].stop, length - slice_of[axis].start)
         return tuple(slice_of.get(axis, slice(0, 1)) for axis in self.stored_axes)
 
     def identity_is_exact(self) -> bool:

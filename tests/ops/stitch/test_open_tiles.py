@@ -91,11 +91,11 @@ def test_a_dash_that_only_some_names_have_is_a_minus(folder):
     assert vp.open_tiles(names, overlap=0.2).positions[:, 1].tolist() == [16, 0, 32]
 
 
-def test_a_pattern_picks_one_channel_of_the_files(folder):
-    tiffs(*(f"X{x}_Y0_ch{c}.tif" for x in (0, 1) for c in (0, 1)))
+def test_a_pattern_picks_one_time_point_of_the_files(folder):
+    tiffs(*(f"X{x}_Y0_t{c}.tif" for x in (0, 1) for c in (0, 1)))
     with pytest.raises(vp.InputError, match=r"lie in one place.*pattern"):
         vp.open_tiles(folder)
-    assert [tile[0, 0] for tile in vp.open_tiles("*_ch1.tif")] == [1, 3]
+    assert [tile[0, 0] for tile in vp.open_tiles("*_t1.tif")] == [1, 3]
 
 
 @pytest.mark.parametrize(

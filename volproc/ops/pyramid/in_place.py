@@ -32,6 +32,8 @@ def open_in_place(source: Volume, storage: Storage) -> tuple[Origin, AddedLevels
     reader = origin.open(0)
     if not isinstance(reader, ChunkedReader):
         raise InputError(f"levels can be added only to Zarr and N5, not to {source}; {_REMEDY}")
+    if reader.flipped_axes:
+        raise InputError(f"levels cannot be added to {source}, which has a negative scale; {_REMEDY}")
     is_bare_array = reader.path == reader.location
     added = _output_for_levels(str(reader.path), reader, storage, is_bare_array=is_bare_array)
     return _open_own_levels(reader, added), added

@@ -17,6 +17,7 @@ from volproc.graph.result import Result
 from volproc.ops.stitch.layout_file import LayoutFile
 from volproc.storage.fs.atomic import file_digest, write_bytes
 from volproc.storage.tiles.fiji import EXPORT_HEADER, format_fiji
+from volproc.storage.tiles.position_files import file_and_series
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -134,12 +135,15 @@ class Layout(Result):
         file = self._finished_file()
         target = self.check_export(out)
         names = []
+        series = []
         for path in file.paths:
             if path is None:
                 raise InputError("Fiji's format names files, but some of these tiles are arrays in memory")
+            path, number = file_and_series(path)
+            series.append(number)
             names.append(path if "://" in path else os.path.relpath(path, target.parent))
         pixels_x_first = (file.positions / file.voxel_size)[:, ::-1]
-        text = format_fiji(names, pixels_x_first.tolist())
+        text = format_fiji(names, pixels_x_first.tolist(), series)
         target.parent.mkdir(parents=True, exist_ok=True)
         write_bytes(target, text.encode())
 

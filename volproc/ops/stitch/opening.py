@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from volproc.algorithms.stitching.overlaps import grid_positions
 from volproc.algorithms.stitching.sampling import Array
 from volproc.errors import InputError
 from volproc.graph.volume import open
+from volproc.ops.stitch.tile_metadata import find_channels, join_channels, stage_positions, stated_position
 from volproc.ops.stitch.tiles import Tiles
+from volproc.storage import conventions
 from volproc.storage.fs import paths
 from volproc.storage.tiles.finding import find_tiles, is_position_file, suggest_position_file
-from volproc.storage.tiles.grids import indices_from_grid, indices_from_names
+from volproc.storage.tiles.grids import check_distinct, indices_from_grid, indices_from_names
 from volproc.storage.tiles.position_files import locate_tiles, read_positions
 from volproc.storage.tiles.positions import PIXELS, Positions
 from volproc.storage.units import unit_ratio
@@ -42,13 +45,15 @@ def open_tiles(
     """Open overlapping tiles without reading their voxels.
 
     The first of these that applies gives the tiles' positions: a file of positions, `grid`, the tiles' own
-    translations, or names such as tile_X_0001_Y_0000.
+    translations, the stage positions in their files, or names such as tile_X_0001_Y_0000. Files that are the
+    channels of one tile, such as a_ch488.tif and a_ch561.tif, become one tile with those channels.
 
     Parameters
     ----------
     source : str, path or list
-        A folder, a pattern such as "tiles/*.tif", a list of anything that `vp.open` reads, or a file of
-        positions: Fiji's TileConfiguration.txt, MIST's global positions, or a CSV file.
+        The file of a mosaic such as "scan.czi", a folder, a pattern such as "tiles/*.tif", a list of anything
+        that `vp.open` reads, or a file of positions: Fiji's TileConfiguration.txt, MIST's global positions,
+        or a CSV file.
     grid : tuple of int or nested list, optional
         (rows, columns) or (layers, rows, columns), which the tiles fill row by row. Or the tiles' indices
         as they lie, such as ``[[0, 1], [3, 2]]``, with None for a gap.
@@ -58,7 +63,8 @@ def open_tiles(
     voxel_size : float or sequence of float, optional
         The size of a voxel, in place of the size that the files state.
     flip : str
-        The axes of the microscope's stage that run against those of the images, such as "xy".
+        The axes of the microscope's stage that run against those of the images, such as "xy". For stage
+        positions from the tiles' files, `vp.register` finds this and `swap` if neither is given.
     swap : bool
         Whether to exchange the stage's x and y, after `flip`.
     unit : str, optional
@@ -115,6 +121,7 @@ def as_tiles(
         tiles = _open_position_file(Path(paths.absolute(source)), open_options, flip, swap)
     else:
         tiles = Tiles([open(member, **open_options) for member in _list_members(source)])
+        tiles = _with_channels_joined(tiles, grid)
         _set_positions(tiles, grid, overlap, flip, swap)
 
     if tiles.stage_positions is not None:
@@ -135,6 +142,21 @@ def _list_members(source: Any) -> list[Any]:
     return members
 
 
+def _with_channels_joined(tiles: Tiles, grid: Any) -> Tiles:
+    """Return `tiles` with the files that are channels of one tile made into one volume."""
+    if grid is not None:
+        with suppress(InputError):
+            indices_from_grid(grid, len(tiles))
+            return tiles  # the grid has a place for each file
+    places = tiles.translations if np.ptp(tiles.translations, axis=0).any() else stage_positions(tiles)
+    if places is None:
+        with suppress(InputError):  # if the names are needed, `_set_positions` reports it
+            indices = indices_from_names([volume.path for volume in tiles])
+            places = None if indices is None else indices[:, -tiles.ndim :] * tiles.shapes.max(0)
+    groups = find_channels(tiles, places, c_is_channel=grid is not None and places is None)
+    return tiles if groups is None else Tiles([join_channels(tiles, channels) for channels in groups])
+
+
 def _set_positions(tiles: Tiles, grid: Any, overlap: Any, flip: str, swap: bool) -> None:
     """Give `tiles` their stage positions or their grid indices, if `grid` or the tiles state any."""
     is_single = len(tiles) == 1
@@ -144,8 +166,17 @@ def _set_positions(tiles: Tiles, grid: Any, overlap: Any, flip: str, swap: bool)
         tiles.stage_positions = physical / tiles.voxel_size
         return
 
+    stated = stage_positions(tiles) if grid is None and overlap is None else None
+    if stated is not None and conventions.in_force().corrects("the stage positions in the tiles' files"):
+        tiles.stage_positions = _to_image_axes(stated * tiles.voxel_size, flip, swap) / tiles.voxel_size
+        tiles.orientation_is_unsure = not flip and not swap
+        return
+
     if grid is None:
-        indices = indices_from_names([volume.path for volume in tiles])
+        tile_paths = [volume.path for volume in tiles]
+        indices = indices_from_names(tile_paths)
+        if indices is not None:
+            check_distinct(indices, tile_paths)
     else:
         indices = indices_from_grid(grid, len(tiles))
     if indices is None:
@@ -196,7 +227,13 @@ def _open_position_file(path: Path, open_options: dict[str, Any], flip: str, swa
             f"with voxels of {tiles.voxel_size} {tiles.unit}s, the unit of {path}, all tiles lie in one "
             "place; name the voxel size's unit with unit="
         )
-    return tiles
+
+    groups = find_channels(tiles, tiles.stage_positions, c_is_channel=False)
+    if groups is None:
+        return tiles
+    joined = Tiles([join_channels(tiles, channels) for channels in groups])
+    joined.stage_positions = tiles.stage_positions[[next(iter(channels.values())) for channels in groups]]
+    return joined
 
 
 def _stated_coordinates(positions: Positions, ndim: int, path: Path) -> Array:
@@ -245,6 +282,8 @@ def _check_span(stage_positions: Array) -> None:
 
 
 def _no_positions_message(source: Any, tiles: Tiles) -> str:
+    if not tiles.meta.calibrated and len(set(map(stated_position, tiles)) - {None}) > 1:
+        return f"the {len(tiles)} tiles state their stage positions, but no voxel size; give voxel_size="
     message = (
         f"the {len(tiles)} tiles state no positions, by their metadata or their names; give "
         "grid=(rows, columns), or open a file of positions"

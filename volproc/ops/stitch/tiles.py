@@ -55,6 +55,8 @@ class Tiles:
     # `open_tiles` sets at most one of these. Both have a row for each tile and a column for each axis.
     stage_positions: Array | None = None  # in voxels
     grid_indices: Array | None = None  # for a grid whose overlap has to be searched for
+    # Whether the positions are a stage's, whose axes may be flipped or swapped against the camera's.
+    orientation_is_unsure = False
 
     def __init__(self, volumes: Sequence[Volume]) -> None:
         self.volumes = list(volumes)

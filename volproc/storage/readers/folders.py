@@ -84,7 +84,8 @@ def _image_files(candidates: list[str], options: OpenOptions) -> list[str]:
         is_hidden = paths.name(path).startswith(".")
         if formats.has_image_suffix(path) and not is_hidden and not os.path.isdir(path):
             files_of[formats.by_suffix(path)].append(path)
-    files = max(files_of.values(), key=len)
+    exported = [files for row, files in files_of.items() if files and row and not row.is_native]
+    files = max(exported or files_of.values(), key=len)
     others = [group[0] for group in files_of.values() if group and group is not files]
     if others:
         options.warnings.append(f"{others[0]} is left out, like all images in another format than {files[0]}")
@@ -98,7 +99,11 @@ class FolderReader(Reader):
         self._files = grid.files
         self._are_blocks = grid.counts.keys() >= set("zyx")
         first_options = replace(options, axes=None, pattern=None, is_block=self._are_blocks, alone=True)
-        self._first = formats.open_file(grid.files[0], "", first_options)[0].meta
+        first = _open_part(grid.files[0], first_options)
+        self._first = first.meta
+        self.stage_position = first.stage_position
+        # Only the first file's voxel size is used, so that of the others does not matter.
+        self._options = replace(first_options, recalibrated=True, warnings=[])
 
         counts = _file_counts(grid, self._first, options)
         # The three shapes below have a number for each of these axes.
@@ -129,13 +134,13 @@ class FolderReader(Reader):
         return data
 
     def files(self) -> list[str]:
-        return self._files
+        return [_split(path)[0] for path in self._files]
 
     def local_files(self, index: Box) -> Iterator[tuple[str, str]]:
         for position, _, _ in touched_chunks(index, self._file_shape):
             number = int(np.ravel_multi_index(position, self._grid_shape))
             if not paths.is_remote(self._files[number]):
-                yield str(number), self._files[number]
+                yield str(number), _split(self._files[number])[0]
 
     def _find_shape(self) -> tuple[int, ...]:
         """Return the shape of the whole volume. The last file shows how far the edges reach."""
@@ -160,9 +165,7 @@ class FolderReader(Reader):
                 )
 
     def _open(self, file: str) -> Reader:
-        # Only the first file's voxel size is used, so that of the others does not matter.
-        options = OpenOptions(recalibrated=True, is_block=self._are_blocks, alone=True)
-        return formats.open_file(file, "", options)[0]
+        return _open_part(file, replace(self._options, warnings=[]))
 
     def _open_checked(self, number: int) -> Reader:
         """Return a reader for the file `number`, or raise if its shape or type does not fit its place."""
@@ -189,6 +192,15 @@ class FolderReader(Reader):
         stored_chunk = (sizes.get("y", 1), sizes.get("x", plane[1]))  # one row, if the file has no chunks
         sizes["y"], sizes["x"] = plane_chunk(plane, stored_chunk)
         return tuple(sizes.get(axis, 1) for axis in self._axes)
+
+
+def _split(path: str) -> tuple[str, str]:
+    """Return the file and the name of the image in it, since a list may hold paths such as a.tif/0."""
+    return formats.split(path) or (path, "")
+
+
+def _open_part(path: str, options: OpenOptions) -> Reader:
+    return formats.open_file(*_split(path), options)[0]
 
 
 def _metadata_like(first: Meta, axes: str) -> FileMetadata:

@@ -17,10 +17,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from volproc.errors import InputError
+from volproc.storage.conventions import in_force
 from volproc.storage.file_metadata import OpenOptions
 from volproc.storage.fs import paths, remote_file
 from volproc.storage.reader import Reader
 
+NDTIFF_INDEX = "NDTiff.index"
 _SIGNATURE_BYTES = 256
 
 
@@ -46,6 +48,9 @@ class Format:
         `scan.h5/raw`, and the opener gets "raw" as its `image_name`. Otherwise `image_name` is always empty.
     holds_voxels
         False for a file that only describes other files, and so cannot be a slice or a tile.
+    is_native
+        True for a microscope's own format. Such a file often lies beside the slices or tiles that were
+        exported from it, so it counts as one of them only in a folder that has no others.
     """
 
     name: str
@@ -54,6 +59,7 @@ class Format:
     signature: bytes | None = None
     lister: str | None = None
     holds_voxels: bool = True
+    is_native: bool = False
 
 
 TIFF = Format(
@@ -78,9 +84,61 @@ FORMATS = (
     Format(
         "HDF5",
         (".h5", ".hdf5", ".hdf", ".he5", ".hd5"),
-        "hdf5:open_hdf5",
+        "microscopes.on_hdf5:open_image",
         signature=rb"\x89HDF",
-        lister="hdf5:list_images",
+        lister="microscopes.on_hdf5:list_images",
+    ),
+    Format(
+        "CZI",
+        (".czi",),
+        "microscopes.czi:open_czi",
+        signature=rb"ZISRAWFILE",
+        lister="microscopes.czi:list_images",
+        is_native=True,
+    ),
+    Format(
+        "ND2",
+        (".nd2",),
+        "microscopes.nd2:open_nd2",
+        signature=rb"\xda\xce\xbe\x0a",
+        lister="microscopes.nd2:list_images",
+        is_native=True,
+    ),
+    Format(
+        "LIF",
+        (".lif", ".lof"),
+        "microscopes.lif:open_lif",
+        signature=rb"\x70\0\0\0....\x2a",
+        lister="microscopes.lif:list_images",
+        is_native=True,
+    ),
+    Format(
+        "Imaris",
+        (".ims",),
+        "microscopes.on_hdf5:open_image",
+        lister="microscopes.on_hdf5:list_images",
+        is_native=True,
+    ),
+    Format(
+        "BigDataViewer",
+        (".xml",),
+        "microscopes.bdv:open_xml",
+        lister="microscopes.bdv:list_images",
+        holds_voxels=False,
+    ),
+    Format(
+        "NDTiff",
+        (NDTIFF_INDEX.lower(),),
+        "tiff.micromanager:open_micromanager",
+        lister="tiff.micromanager:list_images",
+        holds_voxels=False,
+    ),
+    Format(
+        "MRC",
+        (".mrc", ".mrcs", ".map", ".ccp4", ".rec", ".st", ".ali"),
+        "microscopes.mrc:open_mrc",
+        signature=rb".{208}MAP ",
+        is_native=True,
     ),
 )
 
@@ -97,14 +155,24 @@ def has_image_suffix(path: str) -> bool:
     return row is not None and row.holds_voxels
 
 
+def is_native(path: str) -> bool:
+    """Return whether `path` is named like a file in a microscope's own format."""
+    row = by_suffix(path)
+    return row is not None and row.is_native
+
+
 def split(path: str) -> tuple[str, str] | None:
     """Return the file that `path` names or lies in, and the name of the image inside the file.
 
-    `/data/scan.h5/raw` gives `("/data/scan.h5", "raw")`. A path that leads to no file gives None.
+    `/data/scan.h5/raw` gives `("/data/scan.h5", "raw")`. A path that leads to no file gives None. The
+    folder of an NDTiff stands for its index.
     """
     for candidate in (path, *paths.ancestors(path)):
         if _is_file(candidate):
             return candidate, path.removeprefix(candidate).strip("/")
+        if os.path.isdir(candidate):
+            index = _ndtiff_index(candidate)
+            return (index, path.removeprefix(candidate).strip("/")) if index else None
     return None
 
 
@@ -136,6 +204,13 @@ def _reading(file: str) -> Iterator[None]:
         raise InputError(f"cannot read {error.filename or file}: {error.strerror or error}") from None
 
 
+def _ndtiff_index(folder: str) -> str | None:
+    """Return the index of the NDTiff in `folder`, if there is one. A grid of tiles has it one folder down."""
+    candidates = (f"{folder}/{NDTIFF_INDEX}", f"{folder}/Full resolution/{NDTIFF_INDEX}")
+    index = next(filter(os.path.isfile, candidates), None)
+    return index if index and in_force().corrects(f"that {folder} is an NDTiff") else None
+
+
 def _is_file(path: str) -> bool:
     if not paths.is_remote(path):
         return os.path.isfile(path)
@@ -153,6 +228,5 @@ def _by_signature(file: str) -> Format:
             return row
     names = ", ".join(["Zarr", "N5", *(row.name for row in FORMATS)])
     raise InputError(
-        f"{file} is in no format that volproc reads ({names}); "
-        "bioformats2raw turns most microscopes' files into OME-Zarr"
+        f"{file} is in no format that volproc reads ({names}); bioformats2raw turns most others into OME-Zarr"
     )

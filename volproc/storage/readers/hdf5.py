@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from volproc.algorithms.boxes import Box
 from volproc.errors import InputError
+from volproc.storage.axes import UNNAMED
 from volproc.storage.file_metadata import (
     MOST_LISTED_IMAGES,
     ArrayLayout,
@@ -43,7 +44,7 @@ _ATTRIBUTES = (
 
 def open_hdf5(file: str, image_name: str, options: OpenOptions) -> list[Reader]:
     """Return the only level of the dataset `image_name`, or of the only image in that group."""
-    with _opened(file) as root:
+    with opened(file) as root:
         # `dataset.name` would not do: behind a link to another file, it is the name in that file.
         name = _dataset_name(root, file, image_name)
         dataset = root[name]
@@ -53,13 +54,30 @@ def open_hdf5(file: str, image_name: str, options: OpenOptions) -> list[Reader]:
         with parsing(path):
             layout = ArrayLayout(dataset.shape or (), dataset.dtype, dataset.chunks)
             stated = read_metadata(dataset)
+    if _is_like_ilastiks(layout, stated, options) and options.conventions.corrects(f"the axes of {path}"):
+        options.warnings.append(
+            f"{path} does not name its axes, so shape {layout.shape} is read as tzyxc, which is ilastik's "
+            "order. If it has another, say so with axes="
+        )
+        stated = replace(stated, axes="tzyxc")
     meta, stored_axes = interpret(layout, stated, options, path)
     return [HDF5Reader(file, name, meta, stored_axes)]
 
 
+def open_stack(file: str, dataset_name: str) -> Reader:
+    """Return a reader of a dataset with the axes z, y and x, for the formats that are built on HDF5."""
+    with opened(file) as root:
+        dataset = root.get(dataset_name)
+        if not hasattr(dataset, "shape"):
+            raise InputError(f"{file} has no dataset {dataset_name}")
+        layout = ArrayLayout(dataset.shape, dataset.dtype, dataset.chunks)
+    meta, stored_axes = interpret(layout, FileMetadata("zyx"), OpenOptions(), f"{file}/{dataset_name}")
+    return HDF5Reader(file, dataset_name, meta, stored_axes)
+
+
 def list_images(file: str) -> list[str]:
     """Return the names of the datasets with two axes or more."""
-    with _opened(file) as root:
+    with opened(file) as root:
         return sorted(_images_below(root), key=paths.natural_key)
 
 
@@ -80,7 +98,7 @@ class HDF5Reader(Reader):
         return h5py.File(open_file(self._file))
 
     def fetch(self, handle: Any, index: Box) -> NDArray[Any]:
-        with _opened(self._file) if handle is None else nullcontext(handle) as root:
+        with opened(self._file) if handle is None else nullcontext(handle) as root:
             dataset = root[self._dataset_name]
             self.check_unchanged(dataset.shape, dataset.dtype)
             return dataset[index]
@@ -88,7 +106,7 @@ class HDF5Reader(Reader):
     def local_files(self, index: Box) -> list[tuple[str, str]]:
         if paths.is_remote(self._file):
             return []
-        with _opened(self._file) as root:
+        with opened(self._file) as root:
             dataset = root[self._dataset_name]
             holding_file = dataset.file.filename  # another file, if the dataset is behind a link
             files = [holding_file, *_virtual_source_files(dataset, holding_file)]
@@ -119,7 +137,7 @@ def read_metadata(dataset: Any) -> FileMetadata:
 
 
 @contextmanager
-def _opened(file: str) -> Iterator[Any]:
+def opened(file: str) -> Iterator[Any]:
     """Yield the root group of a local or remote file."""
     try:
         import h5py
@@ -135,6 +153,12 @@ def _opened(file: str) -> Iterator[Any]:
         except OSError as error:
             raise InputError(f"cannot read {file} as HDF5: {str(error)[:200]}") from None
         yield stack.enter_context(root)
+
+
+def _is_like_ilastiks(layout: ArrayLayout, stated: FileMetadata, options: OpenOptions) -> bool:
+    """Return whether a dataset has five unnamed axes, of which the last is too short to be x."""
+    are_unnamed = options.axes is None and set(stated.axes or UNNAMED) == {UNNAMED}
+    return are_unnamed and len(layout.shape) == 5 and layout.shape[-1] == 1
 
 
 def _dataset_name(root: Any, file: str, image_name: str) -> str:

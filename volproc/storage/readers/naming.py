@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from volproc.errors import InputError
 from volproc.storage.axes import ORDER, UNNAMED
+from volproc.storage.conventions import in_force
 from volproc.storage.fs import paths
 
 Cell = tuple[int, ...]  # the numbers in a file's name, one for each axis of the grid
@@ -89,6 +90,13 @@ def _arrange_by_columns(files: Sequence[str], columns: list[tuple[str, list[int]
         return len(set(numbers)) == len(files)
 
     named = {axis: numbers for axis, numbers in columns if axis != UNNAMED}
+    if "c" in named:  # a number that follows the channel, such as Yokogawa's action, is no axis of its own
+        independent = [
+            column for column in columns if column[0] != UNNAMED or _varies_within(column[1], named["c"])
+        ]
+        only_channels_vary = numbers_each_file(named["c"]) and columns[0][0] == UNNAMED
+        if not only_channels_vary or in_force().corrects(f"that {files[0]} is named after its channel"):
+            columns = independent
     counters = [(axis, numbers) for axis, numbers in columns if numbers_each_file(numbers)]
     if counters and all(map(numbers_each_file, named.values())):
         # Beside the slice's number, a name may hold a time stamp or a stage position. Those spread wider.
@@ -104,6 +112,11 @@ def _arrange_by_columns(files: Sequence[str], columns: list[tuple[str, list[int]
             "each belongs with pattern=, as in 'z{z}_c{c}'. Tiles that overlap are for vp.open_tiles"
         )
     return _fill_grid(files, {axis: named[axis] for axis in ORDER if axis in named})
+
+
+def _varies_within(numbers: list[int], groups: list[int]) -> bool:
+    """Return whether two files of one group have different numbers."""
+    return len(set(zip(groups, numbers, strict=True))) > len(set(groups))
 
 
 def _axis_named_by(text_before_number: str) -> str:

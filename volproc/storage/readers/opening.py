@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from volproc.errors import InputError
+from volproc.storage import conventions
 from volproc.storage.file_metadata import OpenOptions
 from volproc.storage.fs import paths
 from volproc.storage.reader import Reader
@@ -17,10 +18,15 @@ from volproc.storage.zarr_n5 import images, nodes
 
 
 def open_levels(
-    source: Any, *, axes: str | None = None, pattern: str | None = None, recalibrated: bool = False
+    source: Any,
+    *,
+    axes: str | None = None,
+    pattern: str | None = None,
+    recalibrated: bool = False,
+    labels: bool = False,
 ) -> list[Reader]:
     """Return a reader for each level of `source`, finest first. The keywords are those of `OpenOptions`."""
-    options = OpenOptions(axes, pattern, recalibrated)
+    options = OpenOptions(axes, pattern, recalibrated, labels=labels)
     path = _path_of(source)
     if path is None:
         _check_no_pattern(options, f"a {type(source).__name__}")
@@ -62,7 +68,8 @@ def _path_of(source: Any) -> str | list[str] | None:
 
 def _reopen(path: str | list[str], options: OpenOptions, position: int) -> Reader:
     """Open a path again, and return its level at `position`."""
-    levels = _open_path(path, replace(options, reopening=True, warnings=[]))
+    with conventions.following(options.conventions.number):
+        levels = _open_path(path, replace(options, reopening=True, warnings=[]))
     if position >= len(levels):
         raise InputError(f"{path} changed since it was opened: it no longer has a level {position}")
     return levels[position]

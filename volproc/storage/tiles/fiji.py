@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from volproc.errors import InputError
 from volproc.storage.tiles.numbers import read_numbers
@@ -12,10 +13,14 @@ from volproc.storage.tiles.positions import PIXELS, NumberedLine, Positions
 EXPORT_HEADER = "# Registered by volproc"  # the first line of each file that volproc exports
 
 _FIJI_EXAMPLE = "a.tif; ; (921.0, 0.0)"
-_FIJI_TILE = re.compile(r"(?P<name>.+?)\s*;\s*(?P<series>\d*)\s*;\s*\((?P<position>[^()]*)\)[\s;,]*")
+_FIJI_TILE = re.compile(r"(?P<name>.+?)\s*;\s*(?P<series>\d{0,9})\s*;\s*\((?P<position>[^()]*)\)[\s;,]*")
 _LIKE_A_FIJI_TILE = re.compile(r";.*[\d(]|\(.*\d.*,.*\d")
 _FIJI_DIM = re.compile(r"dim\s*=\s*(\S*?)[\s;,]*", re.I)
+_FIJI_MULTISERIES = re.compile(r"multiseries\s*=\s*true[\s;,]*", re.I)
 _FIJI_SETTING = re.compile(r"(dim|multiseries)\s*=", re.I)
+
+_WIDE_SEPARATOR = re.compile(r";|,\s")
+_LIKE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 
 _MIST_EXAMPLE = "file: a.tif; corr: 0.9; position: (248, 3); grid: (1, 0);"
 _MIST_TILE = re.compile(
@@ -43,26 +48,41 @@ def parse_mist(lines: list[NumberedLine], file_name: str) -> Positions:
 def parse_fiji(lines: list[NumberedLine], file_name: str) -> Positions:
     """Return the tiles of a TileConfiguration.txt."""
     ndim = _stated_ndim(lines, file_name)
+    is_multiseries = any(_FIJI_MULTISERIES.fullmatch(line) for _, line in lines)
     lines = [(number, line) for number, line in lines if not _FIJI_SETTING.match(line)]
     tiles = _match_tiles(lines, _FIJI_TILE, _LIKE_A_FIJI_TILE, _FIJI_EXAMPLE, file_name)
     for number, tile in tiles:
-        if tile["series"] and int(tile["series"]) != 0:
+        if int(tile["series"] or 0) != 0 and not is_multiseries:  # Fiji would read series 0 in silence
             raise InputError(
-                f"{file_name}, line {number}: series {tile['series']} of {tile['name']} cannot be read "
-                "from here; save each tile as a file of its own"
+                f"{file_name}, line {number}: series {tile['series']} of {tile['name']} counts only in a "
+                "file with the line 'multiseries = true'; add that line"
             )
-    return _to_positions(tiles, ndim, file_name)
+    series = [int(tile["series"]) if tile["series"] else None for _, tile in tiles]
+    return replace(_to_positions(tiles, ndim, file_name), series=series)
 
 
-def format_fiji(names: Sequence[str], coordinates: Iterable[Sequence[float]]) -> str:
-    """Return the text of a TileConfiguration.txt. `coordinates` are pixels, with x first."""
+def format_fiji(
+    names: Sequence[str], coordinates: Iterable[Sequence[float]], series: Sequence[int | None] = ()
+) -> str:
+    """Return the text of a TileConfiguration.txt.
+
+    `coordinates` are pixels, with x first. `series` numbers the tiles that are one of a file's images.
+    """
     for name in names:
         if re.search(r"[;\r\n]|^#", name):
             raise InputError(f"Fiji's format cannot hold the name {name!r}; rename that tile")
     # Adding 0.0 turns -0.0 into 0.0.
     rows = [[repr(round(float(value), 4) + 0.0) for value in position] for position in coordinates]
-    tiles = [f"{name}; ; ({', '.join(row)})\n" for name, row in zip(names, rows, strict=True)]
-    return f"{EXPORT_HEADER}\ndim = {len(rows[0])}\n\n{''.join(tiles)}"
+    settings = f"dim = {len(rows[0])}\n"
+    numbers = [""] * len(names)
+    if any(number is not None for number in series):
+        settings += "multiseries = true\n"
+        numbers = [str(number or 0) for number in series]
+    tiles = [
+        f"{name}; {number}; ({', '.join(row)})\n"
+        for name, number, row in zip(names, numbers, rows, strict=True)
+    ]
+    return f"{EXPORT_HEADER}\n{settings}\n{''.join(tiles)}"
 
 
 def _stated_ndim(lines: list[NumberedLine], file_name: str) -> int | None:
@@ -106,11 +126,18 @@ def _match_tiles(
 
 def _to_positions(tiles: list[_MatchedLine], ndim: int | None, file_name: str) -> Positions:
     """Return the names and coordinates in the matched lines. If `ndim` is None, the first tile decides it."""
+    # Where numbers are set apart by more than a comma, a bare one may be a decimal or thousands mark.
+    has_wide_separators = any(_WIDE_SEPARATOR.search(tile["position"].strip()) for _, tile in tiles)
     rows = []
     for number, tile in tiles:
         position = tile["position"]
-        parts = re.split(r";|,\s", position)  # this leaves decimal commas alone
+        parts = _WIDE_SEPARATOR.split(position)
         if len(parts) < (ndim or 2):
+            if has_wide_separators and any(_LIKE_THOUSANDS.fullmatch(part.strip()) for part in parts):
+                raise InputError(
+                    f"{file_name}, line {number}: ({position}) has too few numbers, unless a comma without a "
+                    "space parts two; add the space, or the missing number"
+                )
             parts = position.split(",")
         if ndim is None:
             ndim = 3 if len(parts) >= 3 else 2

@@ -37,16 +37,17 @@ def indices_from_grid(grid: Any, count: int) -> NDArray[Any]:
 
 
 def indices_from_names(paths: Sequence[str | None]) -> NDArray[Any] | None:
-    """Return the grid indices in names like tile_X_0001_Y_0000 or img_r02_c03, or None for other names."""
+    """Return the grid indices in names like tile_X_0001_Y_0000 or img_r02_c03, or None for other names.
+
+    Several tiles may have the same indices; see `check_distinct`.
+    """
     for labels in _AXIS_LABELS:
         z, y, x = (_numbers_after(label, paths) for label in labels)
         if y is None or x is None:
             continue
         if z is None:
             z = [0] * len(paths)
-        indices = np.stack([_numbers_to_indices(numbers) for numbers in (z, y, x)], axis=1)
-        _check_distinct(indices, paths)
-        return indices
+        return np.stack([_numbers_to_indices(numbers) for numbers in (z, y, x)], axis=1)
     return None
 
 
@@ -120,7 +121,7 @@ def _numbers_to_indices(numbers: list[int]) -> NDArray[Any]:
     return index_of_distinct[np.searchsorted(distinct, numbers)]
 
 
-def _check_distinct(indices: NDArray[Any], paths: Sequence[str | None]) -> None:
+def check_distinct(indices: NDArray[Any], paths: Sequence[str | None]) -> None:
     """Refuse two tiles with the same grid indices."""
     path_at: dict[tuple[int, ...], str | None] = {}
     for path, index in zip(paths, map(tuple, indices), strict=True):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from volproc.errors import InputError
+from volproc.storage.readers import formats
 from volproc.storage.tiles import fiji, tables
 from volproc.storage.tiles.positions import Positions, fold_case
 
@@ -82,18 +83,34 @@ def locate_tiles(positions: Positions, path: Path) -> list[str]:
     """
     list_folder = functools.cache(_entries_by_folded_name)
     line_of_tile: dict[str, int] = {}
-    for name, number in zip(positions.names, positions.line_numbers, strict=True):
+    list_images = functools.cache(formats.images_in)
+    all_series = positions.series or [None] * len(positions.names)
+    for name, number, series in zip(positions.names, positions.line_numbers, all_series, strict=True):
         if "://" in name:
             tile = name
         else:
             found = _resolve(path.parent, name, list_folder)
-            if not found.exists():
+            if not found.exists() and formats.split(str(found)) is None:
                 raise InputError(f"{path}, line {number}: there is no tile {found}")
             tile = os.path.abspath(found)
+        # Series 0 of a file of one image is that file.
+        if series or (series == 0 and os.path.isfile(tile) and list_images(tile)[1:]):
+            tile = f"{tile}/{series}"
         if tile in line_of_tile:
             raise InputError(f"{path}, line {number}: {tile} is on line {line_of_tile[tile]} already")
         line_of_tile[tile] = number
     return list(line_of_tile)
+
+
+def file_and_series(tile: str) -> tuple[str, int | None]:
+    """Return the file of a tile that is one of a file's numbered images, and its number. Else just `tile`."""
+    file, name = formats.split(tile) or (tile, "")
+    if not name or not tile.startswith(f"{file}/"):
+        return tile, None
+    names = formats.images_in(file)
+    if name in names and formats.is_native(file):
+        return file, names.index(name)
+    return (file, int(name)) if name.isdecimal() else (tile, None)
 
 
 def _resolve(folder: Path, name: str, list_folder: Callable[[Path], dict[str, list[Path]]]) -> Path:

@@ -17,6 +17,7 @@ class Positions:
     line_numbers: list[int]  # for messages
     coordinates: list[tuple[float, ...]]  # (x, y) or (x, y, z): x comes first, unlike elsewhere in volproc
     units: tuple[str | None, ...]  # for each axis: PIXELS, a unit of length, or None if the file does not say
+    series: list[int | None] | None = None  # for each tile, the number of its image in the file, if any
 
 
 def fold_case(text: str) -> str:

@@ -7,7 +7,10 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from volproc.errors import InputError
+from volproc.storage.axes import SPACE
 from volproc.storage.file_metadata import (
     MOST_LISTED_IMAGES,
     FileMetadata,
@@ -190,6 +193,11 @@ def _open_level(
         # An axis that the finer level dropped ("-") is stated as one that is not spatial ("o").
         stated = replace(stated, axes=finer.stored_axes.replace("-", "o"))
 
+    backwards = _backward_axes(stated, layout.shape) if has_ome else []
+    if backwards and options.conventions.corrects(f"the negative scale of {group.path}"):
+        stated = _turned_forwards(stated, layout.shape, backwards)
+    else:
+        backwards = []
     meta, stored_axes = interpret(layout, stated, options, group.path if has_ome else array.path)
     if finer is not None:
         _check_is_coarser_level(array, meta, finer.meta)
@@ -198,7 +206,26 @@ def _open_level(
     if finer is not None:
         # A level that was added in place has extras of its own, but these two must be those of its image.
         meta = replace(meta, labels=finer.meta.labels, channels=finer.meta.channels)
-    return ChunkedReader(group.path, array.path, array.kind, level, meta, stored_axes)
+    reader = ChunkedReader(group.path, array.path, array.kind, level, meta, stored_axes)
+    reader.flipped_axes = "".join(stored_axes[at] for at in backwards if stored_axes[at] in meta.axes)
+    return reader
+
+
+def _backward_axes(stated: FileMetadata, shape: tuple[int, ...]) -> list[int]:
+    """Return the places of the spatial axes along which OME's scale is negative."""
+    scale = np.ravel(np.array(stated.scale, float))
+    if not len(scale) == len(shape) == len(stated.axes or ""):
+        return []
+    return [at for at, axis in enumerate(str(stated.axes)) if axis in f"zyx{SPACE}" and scale[at] < 0]
+
+
+def _turned_forwards(stated: FileMetadata, shape: tuple[int, ...], backwards: list[int]) -> FileMetadata:
+    """Return the metadata of the array once it is flipped, so that each voxel keeps its position."""
+    scale = np.array(stated.scale, float)
+    translation = np.zeros(len(shape)) + (0 if stated.translation is None else stated.translation)
+    translation[backwards] += (scale * np.subtract(shape, 1))[backwards]
+    scale[backwards] *= -1
+    return replace(stated, scale=scale.tolist(), translation=translation.tolist())
 
 
 def _stated_without_ome(group: Node, level: int, array: Node, finest: Node) -> FileMetadata:

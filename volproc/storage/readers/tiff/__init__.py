@@ -1,10 +1,10 @@
-"""Reading TIFF files: plain stacks, ImageJ hyperstacks and OME-TIFF.
+"""Reading TIFF files: plain stacks, ImageJ hyperstacks, OME-TIFF, and Micro-Manager's formats.
 
 tifffile parses the files and supplies the decoders. volproc does the reading, so that a box costs only the
 strips or tiles that it touches, and so that damage is an error and never zeros.
 
-1. `opening.open_tiff` chooses the image, and finds its levels and the page of each plane. `ome_xml` reads
-   the metadata of an OME-TIFF, and `tags` that of any other file.
+1. `opening.open_tiff` chooses the image. One of three modules finds its levels and the page of each plane:
+   `ome_image` with the help of `ome_xml`; `micromanager`; or `series` with `tags` and `makers`.
 2. `reader.TiffReader` splits a box into one window for each page.
 3. `pages.Tiff`, an open file, reads or decodes a window. `damage` tells it when tifffile has lost pages.
 

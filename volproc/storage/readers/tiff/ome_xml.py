@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from xml.etree import ElementTree
@@ -13,6 +14,8 @@ from volproc.storage.file_metadata import FileMetadata, parsing
 from volproc.storage.fs import paths
 from volproc.storage.fs.remote_file import open_file
 from volproc.storage.readers import formats
+from volproc.storage.stage_position import StagePosition
+from volproc.storage.units import normalise_unit, unit_ratio
 
 # One <TiffData> element, which is a run of consecutive planes in consecutive pages. It holds the first plane,
 # the number of planes (None means all that remain), the file, and the first page.
@@ -32,9 +35,11 @@ class OmeImage:
     scale: dict[str, float]  # by axis, where the XML states it
     units: dict[str, str]
     channels: list[dict[str, Any]] | None
+    name: str | None
+    stage_position: StagePosition | None  # along the axes of the stage
 
-    def planes(self, owner: str) -> list[tuple[str, int]]:
-        """Return the file and the page number of each plane, or raise if a plane has none."""
+    def listed_pages(self, owner: str) -> dict[int, tuple[str, int]]:
+        """Return by the number of each plane its file and page number, as far as the XML lists them."""
         total = math.prod(self.plane_counts.values())
         if not 0 < total <= _MOST_PLANES:
             raise InputError(f"{owner} claims {total:,} planes; volproc reads up to {_MOST_PLANES:,}")
@@ -43,12 +48,7 @@ class OmeImage:
             count = total if stated_count is None else stated_count
             for offset in range(min(count, total - first_plane)):
                 page_of[first_plane + offset] = (file, first_page + offset)
-        for plane in range(total):
-            if plane not in page_of:
-                raise InputError(
-                    f"{owner} is incomplete: its OME-XML gives no page for plane {plane} of {total}"
-                )
-        return [page_of[plane] for plane in range(total)]
+        return page_of
 
     def files(self) -> set[str]:
         return {file for _, _, file, _ in self.runs}
@@ -102,7 +102,11 @@ def read_images(xml: str | bytes, path: str) -> list[OmeImage]:
             root = ElementTree.fromstring(read_xml(metadata_file))
             path = metadata_file
         own_uuid = _own_uuid(root, path)
-        return [_read_image(pixels, own_uuid, path) for pixels in root.iterfind("{*}Image/{*}Pixels")]
+        return [
+            _read_image(image, pixels, own_uuid, path)
+            for image in root.iterfind("{*}Image")
+            for pixels in image.iterfind("{*}Pixels")
+        ]
 
 
 def _own_uuid(root: ElementTree.Element, path: str) -> str | None:
@@ -114,7 +118,9 @@ def _own_uuid(root: ElementTree.Element, path: str) -> str | None:
     return uuids.pop() if len(uuids) == 1 else None
 
 
-def _read_image(pixels: ElementTree.Element, own_uuid: str | None, path: str) -> OmeImage:
+def _read_image(
+    image: ElementTree.Element, pixels: ElementTree.Element, own_uuid: str | None, path: str
+) -> OmeImage:
     channel_elements = pixels.findall("{*}Channel")
     # The order is fastest first and starts with XY, as in "XYZCT".
     plane_axes = reversed(pixels.attrib["DimensionOrder"][2:])
@@ -136,7 +142,48 @@ def _read_image(pixels: ElementTree.Element, own_uuid: str | None, path: str) ->
 
     plane_shape = (int(pixels.attrib["SizeY"]), int(pixels.attrib["SizeX"]))
     channels = [_read_channel(element) for element in channel_elements]
-    return OmeImage(plane_counts, plane_shape, runs, scale, units, channels if any(channels) else None)
+    return OmeImage(
+        plane_counts,
+        plane_shape,
+        runs,
+        scale,
+        units,
+        channels if any(channels) else None,
+        image.get("Name"),
+        _read_stage_position(image, pixels),
+    )
+
+
+def _read_stage_position(image: ElementTree.Element, pixels: ElementTree.Element) -> StagePosition | None:
+    """Return the position of the image's first plane, or else that of its stage label."""
+
+    def coordinates(element: ElementTree.Element, prefix: str) -> list[float]:
+        micrometers = []
+        for axis in "ZYX":
+            # Many writers leave the unit at its default, "reference frame", and mean that of the pixels.
+            unit = normalise_unit(element.get(f"{prefix}{axis}Unit"))
+            unit = unit or normalise_unit(pixels.get("PhysicalSizeXUnit"))
+            micrometers.append(float(element.get(f"{prefix}{axis}", 0)) * unit_ratio(unit, "micrometer"))
+        return micrometers
+
+    def place(plane: ElementTree.Element) -> list[int]:
+        return [int(plane.get(f"The{axis}", 0)) for axis in "TCZ"]
+
+    planes = [
+        plane for plane in pixels.iterfind("{*}Plane") if {"PositionX", "PositionY"} & set(plane.attrib)
+    ]
+    label = image.find("{*}StageLabel")
+    with suppress(InputError, ValueError):  # a position that makes no sense must not keep the image shut
+        if planes:
+            first, *later = sorted(planes, key=place)
+            z, y, x = coordinates(first, "Position")
+            is_stack = bool(later) and place(later[0])[:2] == place(first)[:2]
+            runs_downwards = is_stack and coordinates(later[0], "Position")[0] < z
+            return StagePosition(-z if runs_downwards else z, y, x)
+        if label is not None and {"X", "Y"} & set(label.attrib):
+            z, y, x = coordinates(label, "")
+            return StagePosition(z, y, x)
+    return None
 
 
 def _read_run(

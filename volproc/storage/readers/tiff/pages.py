@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,12 +19,13 @@ from volproc.errors import InputError, VolprocError
 from volproc.storage.fs import paths
 from volproc.storage.fs.kvstore import translate_error
 from volproc.storage.fs.remote_file import open_file
+from volproc.storage.readers.acquisitions import cached_by_file
 from volproc.storage.readers.chunk_grid import touched_chunks
 from volproc.storage.readers.tiff.damage import collecting_damage
 
 TiffCache = Callable[[str], "Tiff"]  # returns the open file for a path
 
-_MOST_OPEN_FILES = 64
+_MOST_OPEN_FILES = 64  # remote ones
 _LARGEST_SEGMENT_BYTES = 2**33
 _LARGEST_READ_BYTES = 2**24
 _LARGEST_GAP_BYTES = 2**14  # between the wanted parts of two rows that are read in one call
@@ -83,6 +83,21 @@ class Tiff:
                 f"{self.path} claims strips or tiles of {keyframe.chunks}, too large to decode in memory"
             )
 
+    def count_whole_pages(self) -> int:
+        """Return how many pages are readable from the first on, in a file whose writer may have been stopped.
+
+        Damage beyond those pages no longer counts against the file.
+        """
+        with self._lock, collecting_damage([]):
+            count = len(self.parsed.pages)
+            while count > 0:
+                try:
+                    self.check_readable(self.parsed.pages[count - 1])
+                    break
+                except Exception:  # a page that was cut makes tifffile raise errors of many kinds
+                    count -= 1
+        return count
+
     def check_size(self, needed: int) -> None:
         """Raise if the file has fewer than `needed` bytes."""
         if needed > self.size:
@@ -132,7 +147,7 @@ class Tiff:
             for y in range(y_slice.start, y_slice.stop, rows_at_once):
                 rows = min(rows_at_once, y_slice.stop - y)
                 start = plane_start + y * row_bytes + x_slice.start * pixel_bytes
-                data = self._read_bytes(start, (rows - 1) * row_bytes + columns * pixel_bytes)
+                data = self.read_bytes(start, (rows - 1) * row_bytes + columns * pixel_bytes)
                 pixels: NDArray[Any] = np.ndarray((rows, columns, samples), dtype, data, strides=strides)
                 out_row = y - y_slice.start
                 out_plane[out_row : out_row + rows] = pixels[..., sample_slice]
@@ -154,7 +169,7 @@ class Tiff:
             if length == 0 and keyframe.is_tiled:  # sparse files leave out empty tiles
                 target[...] = keyframe.nodata
                 continue
-            data = self._read_bytes(page.dataoffsets[number], length)
+            data = self.read_bytes(page.dataoffsets[number], length)
             segment = decode(data, number, jpegtables=page.jpegtables, jpegheader=keyframe.jpegheader)[0]
             pixels = segment[np.newaxis][(*in_segment, index[4])]
             if pixels.shape != target.shape:
@@ -163,7 +178,7 @@ class Tiff:
                 )
             target[...] = pixels
 
-    def _read_bytes(self, offset: int, length: int) -> bytes:
+    def read_bytes(self, offset: int, length: int) -> bytes:
         with self._lock:
             self._file.seek(offset)
             data = self._file.read(length)
@@ -180,21 +195,12 @@ def new_tiff_cache() -> TiffCache:
     open_remote = functools.lru_cache(_MOST_OPEN_FILES)(Tiff)
 
     def open_cached(path: str) -> Tiff:
-        if paths.is_remote(path):
-            return open_remote(path)
-        status = os.stat(path)
-        return _open_local(path, (status.st_ino, status.st_size, status.st_ctime_ns, os.getpid()))
+        return open_remote(path) if paths.is_remote(path) else _open_local(path)
 
     return open_cached
 
 
-@functools.lru_cache(_MOST_OPEN_FILES)
-def _open_local(path: str, version: tuple[int, ...]) -> Tiff:
-    """Open a local file. `version` is only a key for the cache.
-
-    It keeps a file from being reused after it has changed, or in a forked process, which shares its position.
-    """
-    return Tiff(path)
+_open_local = cached_by_file(Tiff)
 
 
 def _is_raw(page: Any) -> bool:

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from volproc.storage.axes import UNNAMED
-from volproc.storage.file_metadata import FileMetadata
+from volproc.storage.file_metadata import FileMetadata, OpenOptions
+from volproc.storage.readers.tiff import makers
 
 # By the value of the tag ResolutionUnit: an inch, a centimeter, a millimeter and a micrometer.
 _MICROMETERS_PER_UNIT = {2: 25400, 3: 10000, 4: 1000, 5: 1}
 # In micrometers. Larger pixels are a printer's or a screen's, such as those of the default 72 dpi.
 _LARGEST_MICROSCOPE_PIXEL = 20
+_STRAIGHT_LINE = 0  # ImageJ's number for the calibration c0 + c1 * value
+_SIGNED_OFFSET = -32768
 
 
-def read_metadata(tiff_file: Any, keyframe: Any, axes: str) -> FileMetadata:
+def read_metadata(tiff_file: Any, keyframe: Any, axes: str, file: str, options: OpenOptions) -> FileMetadata:
     """Return what tifffile's `tiff_file` states about the image that has `axes` and the page `keyframe`."""
     measured = _measured_pixel_size(keyframe)
     imagej = tiff_file.imagej_metadata
     if imagej is None:
+        calibration = makers.calibration(tiff_file)
+        if calibration is not None and options.conventions.corrects(f"the voxel size in the tags of {file}"):
+            return calibration.metadata(axes, _with_stack_as_z(axes))
         if measured is None:
             return FileMetadata(axes)
         scale = [measured.get(axis, 1.0) for axis in axes]
@@ -31,6 +38,40 @@ def read_metadata(tiff_file: Any, keyframe: Any, axes: str) -> FileMetadata:
         return _from_imagej(imagej | {"xunit": "um", "yunit": "um"}, measured, axes)
     pixel_size = {axis: size or 1.0 for axis, size in _pixel_size(keyframe).items()}
     return _from_imagej(imagej, pixel_size, axes)
+
+
+def has_offset_values(tiff_file: Any, keyframe: Any, file: str, options: OpenOptions) -> bool:
+    """Return whether ImageJ has saved int16 as uint16. Warn of any other calibration of the values."""
+    imagej = tiff_file.imagej_metadata or {}
+    if "cf" not in imagej:
+        return False
+    if _value_function(imagej) == (_STRAIGHT_LINE, _SIGNED_OFFSET, 1) and keyframe.dtype == "uint16":
+        return options.conventions.corrects(f"that {file} holds signed values")
+    if _value_function(imagej) != (_STRAIGHT_LINE, 0, 1):
+        options.warnings.append(
+            f"{file} has a calibration of its values from ImageJ, which is not applied: the values are read "
+            "as they are stored"
+        )
+    return False
+
+
+def with_signed_windows(stated: FileMetadata) -> FileMetadata:
+    """Return `stated` for a file with offset values, whose display ranges have the offset too."""
+    channels = [dict(channel) for channel in stated.channels or ()]
+    for channel in channels:
+        if "window" in channel:
+            channel["window"] = {end: value + _SIGNED_OFFSET for end, value in channel["window"].items()}
+    return replace(stated, channels=channels or None)
+
+
+def _value_function(imagej: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple(imagej.get(key) for key in ("cf", "c0", "c1"))
+
+
+def _with_stack_as_z(axes: str) -> str:
+    """Return the axes that a calibration is for. A stack of unnamed images is taken as z."""
+    is_unnamed_stack = axes.count(UNNAMED) == 1 and "z" not in axes
+    return axes.replace(UNNAMED, "z") if is_unnamed_stack else axes
 
 
 def _measured_pixel_size(keyframe: Any) -> dict[str, float] | None:
@@ -61,10 +102,7 @@ def _from_imagej(imagej: dict[str, Any], pixel_size: dict[str, float], axes: str
     # The origin is the voxel at position 0. Subtracting from 0.0 avoids the -0.0 that a minus sign gives.
     translation = {axis: 0.0 - float(imagej.get(f"{axis}origin", 0)) * scale[axis] for axis in "zyx"}
 
-    # A stack of unnamed images is taken as z, and ImageJ calibrates it so.
-    calibrated_axes = axes
-    if axes.count(UNNAMED) == 1 and "z" not in axes:
-        calibrated_axes = axes.replace(UNNAMED, "z")
+    calibrated_axes = _with_stack_as_z(axes)
     return FileMetadata(
         axes=axes,
         scale=[scale.get(axis, 1.0) for axis in calibrated_axes],
