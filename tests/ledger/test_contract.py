@@ -30,6 +30,7 @@ def test_rows_come_back_by_state_in_block_order(ledger):
     assert list(ledger.rows("s", FAILED)) == rows[FAILED::3]
     assert sorted(ledger.done("s")) == list(range(DONE, 5000, 3))
     assert ledger.count("s", DONE, np.arange(6)) == 2
+    assert ledger.count("s", DONE, range(3000)) == 1000
     assert ledger.recent("s", 4990) == 3
     assert (ledger.row("s", 7), ledger.row("s", 5000), ledger.row("t", 7)) == (rows[7], None, None)
 
@@ -92,10 +93,26 @@ def test_an_unreachable_server_is_an_error_that_hides_the_password(tmp_path):
 
 @pytest.mark.parametrize(
     "url",
-    ["mongodb://me:hunter2@h/d", "mongodb://me:a@hunter2@h/d", "mongodb://h/?tlsKeyFilePassword=hunter2"],
+    [
+        "mongodb://me:hunter2@h/d",
+        "mongodb://me:a@hunter2@h/d",
+        "mongodb://h/?tlsKeyFilePassword=hunter2",
+        "mongodb://h/?tls=true;tlsCertificateKeyFilePassword=hunter2;w=1",
+        "mongodb://h:1/?proxyPassword=a@hunter2",
+        "mongodb://h/?proxyPassword=a;hunter2&w=1",
+    ],
 )
 def test_a_database_prints_without_its_password(url):
     assert "hunter2" not in f"{Database(url)} {Database(url)!r}"
+
+
+def test_the_options_around_a_password_stay():
+    assert str(Database("mongodb://me:a@h/?tls=true;proxyPassword=b;w=1")) == "mongodb://me@h/?tls=true;w=1"
+
+
+def test_a_url_that_lacks_its_password_asks_for_it(tmp_path):
+    with pytest.raises(LedgerUnavailable, match=r"needs a password.*VOLPROC_DB"):
+        Database("mongodb://me@127.0.0.1:1/x").open("o", tmp_path)
 
 
 def test_another_kind_of_database_is_refused():

@@ -15,7 +15,10 @@ SQLITE_FILE = "ledger.sqlite"  # in the work folder
 _MONGODB_URL = re.compile(r"mongodb(\+srv)?://.")
 # The password reaches to the last @, so that all of it is hidden even if it holds an @ that is not escaped.
 _USER_AND_PASSWORD = re.compile(r"^(?P<scheme_and_user>(?:[\w+]+://)?[^:@/]*):(?!//).*@")
-_SECRET_OPTION = re.compile(r"(?<=[?&])(\w*password|authMechanismProperties)=[^&]*&?", re.IGNORECASE)
+# Options are separated by & or by ;. What follows a ; still belongs to the value unless it has an =.
+_SECRET_OPTION = re.compile(
+    r"(?<=[?&;])(\w*password|authMechanismProperties)=[^&;]*(;[^&;=]*(?=[&;]|$))*[&;]?", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -42,17 +45,20 @@ class Database:
         """Whether `url` holds a secret that `str(database)` leaves out."""
         return self.url != str(self)
 
-    def open(self, output: str, folder: Path) -> Ledger:
-        """Open the ledger of the output whose id is `output`, and whose work folder is `folder`."""
+    def open(self, output: str, folder: Path, *, from_afar: bool = False) -> Ledger:
+        """Open the ledger of the output whose id is `output`, and whose work folder is `folder`.
+
+        `from_afar` says that the ledger will only be read, and that its run is on another host.
+        """
         if self.url == SQLITE:
             from volproc.ledger.sqlite import SQLiteLedger
 
-            return SQLiteLedger(folder / SQLITE_FILE, output)
+            return SQLiteLedger(folder / SQLITE_FILE, output, from_afar=from_afar)
         from volproc.ledger.mongo import MongoLedger
 
         return MongoLedger(self.url, str(self), output)
 
     def __str__(self) -> str:
         """Return the URL without its password, and without any option that holds a secret."""
-        url = _USER_AND_PASSWORD.sub(r"\g<scheme_and_user>@", str(self.url))
-        return _SECRET_OPTION.sub("", url).rstrip("?&")
+        url = _SECRET_OPTION.sub("", str(self.url)).rstrip("?&;")
+        return _USER_AND_PASSWORD.sub(r"\g<scheme_and_user>@", url)

@@ -69,6 +69,11 @@ class MongoLedger(Ledger):
                 url, serverSelectionTimeoutMS=_CONNECT_TIMEOUT_MS, connectTimeoutMS=_CONNECT_TIMEOUT_MS
             )
         except (errors.PyMongoError, ValueError):
+            names_only_a_user = url == public_url and "@" in url
+            if names_only_a_user:
+                raise LedgerUnavailable(
+                    f"MongoDB at {public_url} needs a password; put the whole URL in VOLPROC_DB"
+                ) from None
             # The original error is left out, because its text may quote the password.
             raise LedgerUnavailable(
                 f"{public_url} is not a usable MongoDB URL; in a password, write @ : / % as %40 %3A %2F %25"

@@ -26,6 +26,7 @@ from volproc.ledger.base import (
     in_batches,
 )
 
+_OLDEST_SQLITE = (3, 24)  # the first with ON CONFLICT
 _BUSY_SECONDS = 120  # how long to wait while another process writes
 _FILE_SUFFIXES = ("", "-wal", "-shm")  # SQLite keeps two more files beside an open database
 _DAMAGED = ("SQLITE_NOTADB", "SQLITE_CORRUPT")  # how the names of the errors begin
@@ -53,25 +54,37 @@ _ROW_COLUMNS = [field.name for field in fields(Row)]
 _STORED_COLUMNS = [*_ROW_COLUMNS, "record"]
 _FROM_STAGE = "FROM blocks WHERE output = ? AND stage = ?"
 _NEXT_PAGE = f"AND block > ? ORDER BY block LIMIT {PAGE_ROWS}"
+# SQLite before 3.35, as on RHEL 8 and 9, needs the columns of the conflict.
 _PUT_UNLESS_DONE = f"""
 INSERT INTO blocks (output, stage, {", ".join(_STORED_COLUMNS)})
 VALUES (?, ?, {_placeholders(len(_STORED_COLUMNS))})
-ON CONFLICT DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in _STORED_COLUMNS)}
+ON CONFLICT (output, stage, block)
+DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in _STORED_COLUMNS)}
 WHERE state != {DONE}
 """
 
 
 class SQLiteLedger(Ledger):
-    """The ledger of the output with the id `output`, in the file at `path`, which is created if need be."""
+    """The ledger of the output with the id `output`, in the file at `path`, which is created if need be.
 
-    def __init__(self, path: Path, output: str) -> None:
+    With `from_afar`, none of its files is changed, since a run on another host may have them open.
+    """
+
+    def __init__(self, path: Path, output: str, *, from_afar: bool = False) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise LedgerUnavailable(
+                f"this Python has SQLite {sqlite3.sqlite_version}, but volproc needs 3.24 or later; "
+                "use a Python from conda-forge, or MongoDB (--db)"
+            )
         self._path = path
+        self._from_afar = from_afar
         self._output = output
         self._lock = threading.Lock()
         self._marked_inodes: list[int | None] | None = None  # of the files that `set_marker` wrote to
         with self._access():
+            address = _read_only_uri(path) if from_afar else path
             self._db = sqlite3.connect(
-                path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+                address, uri=from_afar, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             # A power cut may lose the last rows, which only means that their blocks are computed again.
             self._db.execute("PRAGMA synchronous = NORMAL")
@@ -128,8 +141,12 @@ class SQLiteLedger(Ledger):
     def count(self, stage: str, state: int, among: Sequence[int] | None = None) -> int:
         if among is None:
             return self._count(stage, "state = ?", state)
-        blocks = [int(block) for block in among]
-        return self._count(stage, f"state = ? AND block IN ({_placeholders(len(blocks))})", state, *blocks)
+        count = 0
+        for batch in in_batches(map(int, among)):  # before 3.32, a query takes at most 999 values
+            count += self._count(
+                stage, f"state = ? AND block IN ({_placeholders(len(batch))})", state, *batch
+            )
+        return count
 
     def recent(self, stage: str, since: float) -> int:
         return self._count(stage, "state = ? AND time > ?", DONE, since)
@@ -209,12 +226,31 @@ class SQLiteLedger(Ledger):
                 name = getattr(error, "sqlite_errorname", "")
                 if name in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE"):
                     raise OSError(errno.ENOSPC, "No space left on device", str(self._path)) from None
+                if self._from_afar:  # a file that changes while it is read can look damaged
+                    raise LedgerUnavailable(
+                        f"cannot read the ledger {self._path} from this host ({error}); "
+                        "try again, or look on the host of its run"
+                    ) from None
                 if name.startswith(_DAMAGED):
                     raise LedgerUnavailable(
                         f"the ledger {self._path} is damaged ({error}), so its finished blocks are lost; "
                         "start over with overwrite=True (--overwrite), or delete that file"
                     ) from None
                 raise LedgerUnavailable(f"cannot use the ledger {self._path}: {error}") from None
+
+
+def _read_only_uri(path: Path) -> str:
+    """Return the address by which SQLite reads a ledger and changes none of its files.
+
+    Where locks do not reach other hosts, an ordinary connection takes itself for the only one. It then
+    rebuilds the index in the file -shm, and deletes the file -wal when it closes.
+    """
+    read_only = f"{path.absolute().as_uri()}?mode=ro"
+    if not Path(f"{path}-wal").exists():
+        return f"{read_only}&immutable=1"  # or SQLite would create the two files
+    if Path(f"{path}-shm").exists():
+        return f"{read_only}&readonly_shm=1"
+    return read_only  # without an index, no process has the ledger open
 
 
 def is_damaged(path: Path) -> bool:
