@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from volproc.algorithms.boxes import Box, shape_of
 from volproc.errors import InputError, VolprocError
-from volproc.storage.fs import paths
+from volproc.storage.fs import outages, paths
 from volproc.storage.fs.kvstore import translate_error
 from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
@@ -151,6 +151,7 @@ class Reader(ABC):
                 self._handle = self.connect()
             return self._handle
 
+    @outages.waits
     def read(self, index: Box) -> NDArray[Any]:
         """Return a new C-ordered array. `index` has a slice for each of `meta.axes`, within bounds."""
         shape = shape_of(index)

@@ -7,4 +7,5 @@ A path is a string, and goes through these steps:
 3. For a disk, they write through `atomic`, which never leaves half a file. For a URL, they go through
    `kvstore`, which sets up tensorstore and translates its errors.
 4. `remote_file.open_file` opens a large file, such as a TIFF, for reading at any offset.
+5. During a run, `outages.waits` repeats a call for as long as its store is away.
 """

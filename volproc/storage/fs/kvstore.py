@@ -24,6 +24,8 @@ def context() -> Any:
     import tensorstore
 
     settings: dict[str, Any] = {f"{driver}_request_retries": _RETRIES for driver in ("http", "s3", "gcs")}
+    # No two workers write the same chunk, and some cluster file systems have no locks. Writes stay atomic.
+    settings["file_io_locking"] = {"mode": "none"}
     threads = os.environ.get("VOLPROC_THREADS", "")
     if threads.isdecimal() and int(threads) > 0:
         settings["data_copy_concurrency"] = {"limit": int(threads)}

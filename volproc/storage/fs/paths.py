@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from volproc.errors import InputError
-from volproc.storage.fs import atomic, kvstore
+from volproc.storage.fs import atomic, kvstore, outages
 
 LARGEST_METADATA = 64 * 2**20  # bytes
 _DELETIONS_AT_ONCE = 1000
@@ -112,6 +112,7 @@ def natural_key(text: str) -> list[Any]:
     return [int(part) if position % 2 else part.casefold() for position, part in enumerate(parts)]
 
 
+@outages.waits
 def read(folder: str, key: str) -> bytes | None:
     """Return the content of the metadata file `key` in `folder`, or None if there is no such file."""
     if is_remote(folder):
@@ -134,6 +135,7 @@ def read(folder: str, key: str) -> bytes | None:
     return data
 
 
+@outages.waits
 def write(folder: str, key: str, data: bytes) -> None:
     """Create or replace the file `key` in `folder`, atomically and durably."""
     if is_remote(folder):
@@ -144,6 +146,7 @@ def write(folder: str, key: str, data: bytes) -> None:
         atomic.write_bytes(Path(folder, key), data)
 
 
+@outages.waits
 def remove(folder: str, key: str) -> None:
     """Delete the file `key` in `folder`, if there is one."""
     if is_remote(folder):
@@ -153,6 +156,7 @@ def remove(folder: str, key: str) -> None:
         Path(folder, key).unlink(missing_ok=True)
 
 
+@outages.waits
 def entries(folder: str) -> list[str]:
     """Return the sorted names in a folder. A missing folder and a web server give none.
 
@@ -170,6 +174,7 @@ def entries(folder: str) -> list[str]:
         raise InputError(f"cannot read {folder}: {error.strerror}") from None
 
 
+@outages.waits
 def remove_matching(folder: str, pattern: re.Pattern[str]) -> None:
     """Delete the files below `folder` whose names, and those of all folders between, match `pattern`.
 

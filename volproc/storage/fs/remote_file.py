@@ -14,7 +14,7 @@ from typing import IO, Any
 from urllib.parse import unquote
 
 from volproc.errors import InputError
-from volproc.storage.fs import paths
+from volproc.storage.fs import outages, paths
 
 # Parsers make many tiny reads, so those are served from cached segments of the file.
 _SEGMENT_BYTES = 2**18
@@ -94,6 +94,7 @@ def _download_segment(url: str, file_size: int, number: int) -> bytes:
     return _download(url, start, min(start + _SEGMENT_BYTES, file_size))
 
 
+@outages.waits
 def _download(url: str, start: int, stop: int | None, *, may_be_past_end: bool = False) -> bytes:
     """Return a range of bytes. With `may_be_past_end`, a range beyond the file is empty and no error."""
     folder, _, name = url.rpartition("/")

@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from numpy.typing import NDArray
 
 from volproc.algorithms.boxes import Box
 from volproc.storage.file_metadata import ArrayLayout
-from volproc.storage.fs import kvstore, paths
+from volproc.storage.fs import kvstore, outages, paths
 from volproc.storage.meta import Meta
 from volproc.storage.zarr_n5 import nodes
 from volproc.storage.zarr_n5.array_reader import ChunkedReader
@@ -24,6 +26,7 @@ from volproc.storage.zarr_n5.nodes import Node
 
 # How tensorstore's errors begin when it cannot decode a chunk or shard.
 _DAMAGED_FILE = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "DATA_LOSS", "OUT_OF_RANGE")
+_UNFINISHED_FILE = re.compile(r"\d+_[0-9a-f]{16}\.__lock")  # tensorstore renames it once it is whole
 
 
 class ArrayWriter(ChunkedReader):
@@ -36,6 +39,7 @@ class ArrayWriter(ChunkedReader):
     def __init__(self, path: str, location: str, kind: str, level: int, meta: Meta) -> None:
         super().__init__(path, location, kind, level, meta, meta.axes)
 
+    @outages.waits
     def write(self, index: Box, data: NDArray[Any]) -> None:
         """Store a box of whole chunks or shards, durably. One that is all zeros gets no file."""
         # tensorstore would make the folders of a moved array anew, and they would be in the next run's way.
@@ -61,8 +65,9 @@ class ArrayWriter(ChunkedReader):
             voxels = data[tuple(within_data)]
             yield self._number(position), bool(voxels.flat[0] or voxels.any())  # one voxel often settles it
 
+    @outages.waits
     def stored_files(self) -> NDArray[np.bool_]:
-        """Return for each file number whether the file exists."""
+        """Return for each file number whether the file exists. No worker may be writing."""
         stored = np.zeros(math.prod(self._file_counts), bool)
         ndim = len(self._file_counts)
         for names in _numbered_files(f"{self.location}/{self._key_prefix}".rstrip("/"), ndim):
@@ -73,6 +78,7 @@ class ArrayWriter(ChunkedReader):
                 stored[self._number(position)] = True
         return stored
 
+    @outages.waits
     def has_files(self, numbers: Iterable[int]) -> bool:
         """Return whether the files with these numbers exist. It suits a few files only."""
         keys = [self._key(np.unravel_index(number, self._file_counts)) for number in numbers]
@@ -151,7 +157,10 @@ class ArrayWriter(ChunkedReader):
 
 
 def _numbered_files(folder: str, depth: int) -> Iterator[list[str]]:
-    """Yield the parts of each path below `folder` that consists of `depth` numbers, such as 0/12/3."""
+    """Yield the parts of each path below `folder` that consists of `depth` numbers, such as 0/12/3.
+
+    The unfinished files that killed workers left there are deleted on the way.
+    """
     if paths.is_remote(folder):
         with paths.reaching("list", folder) as store:
             keys = store.list().result()
@@ -164,6 +173,8 @@ def _numbered_files(folder: str, depth: int) -> Iterator[list[str]]:
         entries = os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
         return  # any other error is raised, since it does not show that the files are gone
+    for name in filter(_UNFINISHED_FILE.fullmatch, entries):
+        Path(folder, name).unlink(missing_ok=True)
     for name in filter(str.isdecimal, entries):
         if depth == 1:
             yield [name]

@@ -19,8 +19,8 @@ from volproc.storage.zarr_n5.nodes import Node
 TABLES_GROUP = "volproc_tables"
 # The attributes come last, since they say who wrote an array. ".zmetadata" is a copy of the others.
 JSON_FILES = (".zmetadata", "zarr.json", ".zarray", ".zgroup", ".zattrs", "attributes.json")
-# A chunk, or a folder of chunks: "c", "3", "c.0.1" or "0.1.2". A kill can leave tensorstore's lock files.
-_CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*((\.\w+)?\.__lock)?")
+# A chunk, or a folder of chunks: "c", "3", "c.0.1" or "0.1.2". A kill can leave an unfinished ".__lock".
+_CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*(([._]\w+)?\.__lock)?")
 _LEVEL_NAME = re.compile(r"s\d+")
 _FILES_OF_FILE_MANAGERS = (".DS_Store", "Thumbs.db", "desktop.ini")  # they stay, but are nobody's data
 

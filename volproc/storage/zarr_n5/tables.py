@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from volproc.errors import InputError
 from volproc.storage.file_metadata import ArrayLayout
-from volproc.storage.fs import kvstore
+from volproc.storage.fs import kvstore, outages
 from volproc.storage.zarr_n5 import nodes
 from volproc.storage.zarr_n5.deleting import TABLES_GROUP, replace_with_empty_array
 from volproc.storage.zarr_n5.metadata import arrays
@@ -21,6 +21,7 @@ _FORMAT = 1
 _ROWS_PER_CHUNK = 2**18
 
 
+@outages.waits
 def write(output_path: str, kind: str, name: str, table: NDArray[Any]) -> None:
     """Store a table, in place of any earlier one of that name."""
     path = f"{output_path}/{TABLES_GROUP}/{name}"
@@ -37,6 +38,7 @@ def write(output_path: str, kind: str, name: str, table: NDArray[Any]) -> None:
     nodes.update_attributes(path, kind, {"format": _FORMAT})
 
 
+@outages.waits
 def read(output_path: str, name: str) -> NDArray[Any] | None:
     """Return a table, or None if it is missing or unfinished."""
     node = nodes.read_node(f"{output_path}/{TABLES_GROUP}/{name}")
