@@ -12,7 +12,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("VOLPROC_DB", None)
 settings.load_profile(QUICK_PROFILE)
 
-REQUIRED_IN_CI = ("mongo", "slurm", "cellpose")
+REQUIRED_IN_CI = ("mongo", "slurm", "cellpose", "old_sqlite")
 
 
 def pytest_addoption(parser):

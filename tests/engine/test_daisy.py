@@ -75,7 +75,7 @@ def test_a_link_between_tasks_of_different_dimensions_panics():
 
 
 def test_a_run_cannot_be_given_a_port_or_be_stopped():
-    """So the server has a process of its own, whose port `_ProgressObserver` looks up."""
+    """So the server has a process of its own, whose port `_ProgressObserver` looks up, and a `Relay`."""
     known = {"pipeline", "multiprocessing", "resources", "progress", "block_tracking", "return_states"}
     assert set(inspect.signature(daisy.run_blockwise).parameters) == known | {"host", "summary"}
 

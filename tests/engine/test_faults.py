@@ -202,7 +202,7 @@ def test_the_fence_refuses_the_writes_of_an_earlier_run(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGKILL])
 def test_no_process_outlives_its_driver(tmp_path, ending):
     cells, trace = chain(tmp_path)
     trace.tell("wait", "16_16_16")

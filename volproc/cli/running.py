@@ -20,6 +20,7 @@ WORKDIR = click.option("--workdir", metavar="DIR", help="Where the work folder i
 _FLAGS = (
     *WORKER_FLAGS,
     click.Option(["--host"], help="This machine's address, as workers dial it."),
+    click.Option(["--port"], type=int, help="The port that workers dial, for a firewall.  [default: any]"),
     click.Option(["--db"], metavar="URL", help=_DB_HELP),
     click.Option(["--workdir"], metavar="DIR", help="Put the work folder here, and not beside OUT."),
     click.Option(["--retries"], type=int, help="Further attempts at a block that raises.  [default: 2]"),
@@ -35,7 +36,7 @@ _FLAGS = (
 )
 # The flags that are passed on as they are, to vp.plan and to vp.run.
 _PLAN_OPTIONS = ("db", "workdir", "on_change", "overwrite")
-_RUN_OPTIONS = (*_PLAN_OPTIONS, "retries", "timeout", "host", "progress")
+_RUN_OPTIONS = (*_PLAN_OPTIONS, "retries", "timeout", "host", "port", "progress")
 # These commands cannot be repeated to rebuild their operations.
 _NOT_REPEATABLE = ("resume", "demo")
 

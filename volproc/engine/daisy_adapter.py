@@ -28,9 +28,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from volproc.engine import network
 from volproc.launch.processes import python_command, spawn
 
 if TYPE_CHECKING:
+    from volproc.engine.relay import Relay
     from volproc.graph.grid import Grid
 
 _CONNECTION_CLOSED = (OSError, RuntimeError)  # daisy raises either one
@@ -173,9 +175,9 @@ class DaisyServer:
         self._messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def start_phase(self, host: str, tasks: list[dict[str, Any]]) -> None:
-        """Have daisy serve `tasks` at `host`. Without a host, it would listen on every interface."""
-        self._send(host=host, tasks=tasks)
+    def start_phase(self, host: str, port: int | None, tasks: list[dict[str, Any]]) -> None:
+        """Have daisy serve `tasks` at `host`, on `port` or else on any free port."""
+        self._send(host=host, port=port, tasks=tasks)
 
     def acknowledge_rest(self, host: str, port: int, task_id: str) -> None:
         """Have the server end a task whose blocks are all in the ledger.
@@ -224,15 +226,23 @@ class DaisyServer:
 
 
 class _ProgressObserver:
-    """Passes daisy's progress on to the driver."""
+    """Passes daisy's progress on to the driver, and its port to the driver or the relay."""
+
+    def __init__(self, task_ids: list[str], relay: Relay | None) -> None:
+        self._task_ids = task_ids
+        self._relay = relay
 
     def on_start(self, states: Any) -> None:
         import psutil
 
         # daisy tells its port only to workers that it starts itself.
         connections = psutil.Process().net_connections("tcp")
-        listening = [each for each in connections if each.status == psutil.CONN_LISTEN]
-        _reply(port=listening[0].laddr.port)
+        ports = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
+        if self._relay is None:
+            _reply(port=ports.pop())
+        else:
+            self._relay.point_at((ports - {self._relay.port}).pop(), self._task_ids)
+            _reply(port=self._relay.port)
 
     def on_progress(self, states: Any) -> None:
         _reply(ready=sum(state.ready_count for state in states.values()))
@@ -284,11 +294,17 @@ def _serve() -> None:
     from daisy import v2 as daisy
 
     daisy_logging.set_log_basedir(None)  # or it would write ./daisy_logs
+    relay = None
     while True:
         phase, phase_ended = phases.get()
         try:
-            pipeline = build_pipeline(phase["tasks"])
-            daisy.run_blockwise(pipeline, progress=_ProgressObserver(), host=phase["host"], summary=False)
+            if relay is None and phase["port"] is not None:  # daisy cannot be given a port
+                from volproc.engine.relay import Relay
+
+                relay = Relay(network.listen(phase["host"], phase["port"]))
+            host = phase["host"] if relay is None else network.LOOPBACK  # with none, it would listen on all
+            observer = _ProgressObserver([task["id"] for task in phase["tasks"]], relay)
+            daisy.run_blockwise(build_pipeline(phase["tasks"]), progress=observer, host=host, summary=False)
         except Exception as error:
             _reply(error=str(error))
         else:

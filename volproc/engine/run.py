@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from volproc import checks
+from volproc.engine import network
 from volproc.engine.driver import outcome, serial
 from volproc.engine.driver.claiming import claim_outputs, renew_manifests
 from volproc.engine.driver.dispatch import Dispatcher
@@ -30,9 +31,13 @@ from volproc.errors import InputError, RunFailed
 from volproc.graph import run_state
 from volproc.graph.operation import Operation
 from volproc.ledger import LedgerUnavailable
+from volproc.storage.fs import outages
 from volproc.storage.manifest import new_token
 
 log = logging.getLogger("volproc")
+
+# LSF announces the end of a job's time with SIGUSR2, and Slurm can be asked to send SIGUSR1.
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 
 def run(
@@ -46,6 +51,7 @@ def run(
     progress: bool = True,
     host: str | None = None,
     workdir: str | os.PathLike[str] | None = None,
+    port: int | None = None,
 ) -> Report:
     """Compute `results` and all that they need. Blocks that earlier runs finished are kept.
 
@@ -74,11 +80,14 @@ def run(
         The address of this machine, as the workers dial it.
     workdir : path, optional
         Where to put the work folders, instead of beside the outputs.
+    port : int, optional
+        The one port of this machine that the workers dial, for a firewall. By default, any free ones.
 
     Returns
     -------
     Report
-        It has `complete`, `computed` (the number of blocks), `seconds`, `findings` by output, and `stages`.
+        It has `complete`, `computed` (the number of blocks), `seconds`, `findings` by output, `stages`,
+        and the workers that were `retired` as broken.
 
     Raises
     ------
@@ -104,6 +113,7 @@ def run(
     policy = Policy.checked(results, db, on_change, overwrite, workdir)
     retries = checks.whole("retries", retries)
     timeout = _checked_timeout(timeout, workers)
+    port = network.checked_port(port)
     in_this_process = is_serial(workers)
     operations = ordered(policy.named)
     check_distinct_outputs(operations)
@@ -116,7 +126,7 @@ def run(
         decisions = [decide_for_run(operation, policy) for operation in operations]
         check_replacements(decisions)
         stages = [stage for each in decisions if not each.manifest.complete for stage in each.stages]
-        pools = pools_for(workers, stages, policy.db, host) if stages and not in_this_process else None
+        pools = pools_for(workers, stages, policy.db, host, port) if stages and not in_this_process else None
 
         # 2. Claim the outputs that need work, and save the plan with them.
         renew_manifests(decisions)
@@ -124,13 +134,14 @@ def run(
         runs: dict[Operation, OutputRun] = {}
         if not all(each.up_to_date and _has_current_plan(each) for each in decisions):
             options = {"workers": workers, "host": host, "retries": retries, "timeout": timeout}
-            options |= {"db": str(policy.db), "workdir": policy.workdir}
+            options |= {"db": str(policy.db), "workdir": policy.workdir, "port": port}
             to_save = _plan_to_save(policy, decisions)
             plan = saved_plan.pickle_plan(to_save, options, required=pools is not None)
             _renew_plans([each for each in decisions if each.manifest.complete], plan)
             runs = claim_outputs(decisions, policy, plan, run_token, held, has_workers=pools is not None)
 
         # 3. Compute the blocks, phase by phase.
+        held.enter_context(outages.waiting_enabled())
         display = Progress(shown=progress and bool(runs), bars=not in_this_process)
         try:
             with closing(display), ExitStack() as working:
@@ -191,12 +202,20 @@ def _renew_plans(finished: Sequence[Decision], plan: PickledPlan) -> None:
 
 @contextmanager
 def _interrupt_on_signals() -> Iterator[None]:
-    """Treat a scheduler's SIGTERM, or a closed terminal, as Ctrl-C, so that the jobs are cancelled."""
+    """Treat a scheduler's signal, or a closed terminal, as Ctrl-C, so that the jobs are cancelled."""
     taken = []
     if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
-        taken = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+        taken = [each for each in _ENDING_SIGNALS if signal.getsignal(each) == signal.SIG_DFL]
+    is_ending = False
+
+    def interrupt_once(*_: Any) -> None:
+        nonlocal is_ending
+        if not is_ending:  # a scheduler sends several, and the next must not cut the cancelling short
+            is_ending = True
+            raise KeyboardInterrupt
+
     for number in taken:
-        signal.signal(number, signal.default_int_handler)
+        signal.signal(number, interrupt_once)
     try:
         yield
     finally:

@@ -7,8 +7,11 @@ import logging
 import os
 import time
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from volproc.engine.workfolder import ledgers
+from volproc.engine.workfolder.faults import Fault, FaultFolder
+from volproc.engine.workfolder.folder import WorkFolder
 from volproc.engine.workfolder.locate import Location, locate
 from volproc.errors import VolprocError
 from volproc.graph.grid import Grid
@@ -90,6 +93,24 @@ class StageReport:
 
 
 @dataclass(frozen=True)
+class RetiredWorker:
+    """A worker that was found broken. Its blocks went to the others."""
+
+    host: str
+    device: str  # the id of its GPU; empty if it had none
+    cause: str
+    log: str
+
+    def __str__(self) -> str:
+        place = f"{self.host}, GPU {self.device}" if self.device else self.host
+        return f"the worker on {place} was retired: {self.cause}"
+
+    @classmethod
+    def of(cls, fault: Fault) -> RetiredWorker:
+        return cls(fault.host, fault.device, fault.cause, fault.log)
+
+
+@dataclass(frozen=True)
 class Report:
     """What a run did."""
 
@@ -99,6 +120,7 @@ class Report:
     findings: dict[str, list[str]] = field(default_factory=dict)
     computed: int = 0  # the blocks that this run finished
     seconds: float = 0.0
+    retired: list[RetiredWorker] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -115,6 +137,8 @@ class Status:
     out_of_date: bool
     redone: list[str]  # the paths of the inputs, near or far, that have been redone since
     upstream: list[Status] = field(default_factory=list)  # the outputs that lead to this one, nearest first
+    host: str | None = None  # of the driver, while it runs
+    retired: list[RetiredWorker] = field(default_factory=list)  # in the last run
 
 
 def status(out: str | os.PathLike[str], db: str | None = None, workdir: str | None = None) -> Status:
@@ -151,17 +175,30 @@ def _status_of(locations: list[Location], lineage: Lineage, db: str | None) -> S
     redone = redone_inputs(lineage, results)
     finished = [location for location in locations if location.manifest.complete]
     unfinished = [location for location in locations if not location.manifest.complete]
+    running = [location.folder for location in unfinished if location.folder.is_locked()]
+    holder = running[0].last_holder() if running else None
     return Status(
         path=path,
         complete=not unfinished,
-        running=any(location.folder.is_locked() for location in unfinished),
+        running=bool(running),
         stages=[report for location in locations for report in stage_reports(location, db)],
         findings=[finding for location in finished for finding in location.manifest.findings],
         operation=locations[0].manifest.operation,
         inputs=[{"name": source.name, "path": source.path, "state": source.state} for source in sources],
         out_of_date=bool(redone),
         redone=redone,
+        host=holder.host if holder else None,
+        retired=retired_workers((unfinished or finished)[0].folder),
     )
+
+
+def retired_workers(folder: WorkFolder) -> list[RetiredWorker]:
+    """Return the workers that were retired in the last run that used this work folder."""
+    last_run = folder.read("run")
+    if last_run is None or not last_run["lead"]:  # a run with workers=0 has no board
+        return []
+    faults = FaultFolder(WorkFolder(Path(last_run["lead"])), last_run["run"]).read_all()
+    return [RetiredWorker.of(fault) for fault in faults if fault.state == "retired"]
 
 
 def stage_summaries(location: Location) -> list[StageSummary]:

@@ -26,19 +26,33 @@ class Ended:
         The driver has more patience with such jobs than with those that fail by themselves.
     status
         The worker's exit status, if it is known. It tells the driver of a full disk or a block's timeout.
+    lost
+        Whether the scheduler does not know the job, so that it may still be running somewhere.
     """
 
     cause: str
     killed: bool = False
     status: int | None = None
+    lost: bool = False
 
     @property
     def short_of_memory(self) -> bool:
         """Whether the job may have run out of memory."""
-        return "SIGKILL" in self.cause or "OUT_OF_MEMORY" in self.cause
+        return any(word in self.cause for word in ("SIGKILL", "OUT_OF_MEMORY", "TERM_MEMLIMIT"))
 
 
-JobState = Literal["queued", "running"] | Ended
+@dataclass(frozen=True)
+class Waiting:
+    """A job that is not running, with the scheduler's reason.
+
+    A job that is `suspended` has started, and may hold a block. The driver replaces it if it stays so.
+    """
+
+    reason: str
+    suspended: bool = False
+
+
+JobState = Literal["queued", "running"] | Waiting | Ended
 
 
 class Launcher(ABC):
@@ -97,6 +111,10 @@ class Launcher(ABC):
         """Return the number of threads that each worker may use, or None to let the workers decide."""
         return None
 
+    def avoiding(self, node: str) -> Launcher:
+        """Return a launcher whose jobs stay off a node on which a worker was broken, or else this one."""
+        return self
+
     @abstractmethod
     def start(self, slot: int, command: Sequence[str], log: Path, env: Mapping[str, str]) -> Any:
         """Start one worker, without waiting for it.
@@ -139,7 +157,7 @@ class Launcher(ABC):
         Returns
         -------
         list
-            For each job, in the same order: "queued", "running", or an `Ended`.
+            For each job, in the same order: "queued", "running", a `Waiting` or an `Ended`.
         """
 
     @abstractmethod

@@ -93,7 +93,7 @@ class LSF(Batch):
 def _job_state(job: str, lsf_state: str | None, reply: str) -> JobState:
     """Translate LSF's name for the state of a job. It is None if `reply`, the output of bjobs, gives none."""
     if f"Job <{job}> is not found" in reply or lsf_state == "ZOMBI":
-        return Ended(f"LSF job {job}: gone", killed=True)
+        return Ended(f"LSF job {job}: gone", killed=True, lost=True)
     if lsf_state in ("DONE", "EXIT"):
         return Ended(f"LSF job {job}: {lsf_state}")
     return "queued" if lsf_state in ("PEND", "PSUSP", None) else "running"

@@ -91,7 +91,7 @@ class Slurm(Batch):
 def _job_state(job: str, slurm_state: str | None) -> JobState:
     """Translate Slurm's name for the state of a job. It is None if Slurm no longer lists the job."""
     if slurm_state is None:
-        return Ended(f"Slurm job {job}: gone", killed=True)
+        return Ended(f"Slurm job {job}: gone", killed=True, lost=True)
     if slurm_state in _KILLED_STATES:
         return Ended(f"Slurm job {job}: {slurm_state}", killed=True)
     if slurm_state in ("COMPLETED", "FAILED"):

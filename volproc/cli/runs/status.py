@@ -57,6 +57,7 @@ def _lines(found: Status) -> Iterator[str]:
     if found.out_of_date:
         yield out_of_date_message(found.path, found.redone)
     yield from _stage_lines(found)
+    yield from map(str, found.retired)
     if found.inputs:
         yield "made from"
         yield from _input_lines(found, {each.path: each for each in found.upstream}, {found.path}, "  ")
@@ -139,6 +140,8 @@ def _state(found: Status) -> str:
     if found.complete:
         return "out of date" if found.out_of_date else "complete"
     state = "running" if found.running else "unfinished, and not running"
+    if found.host:
+        state += f" on {found.host}"
     return f"{state}; out of date" if found.out_of_date else state
 
 

@@ -27,7 +27,7 @@ _THREAD_VARIABLES = (
 
 @click.command()
 @click.argument("out", metavar="OUT")
-@click.option("--needs", type=click.Choice(["cpu", "gpu"]), default="cpu", help="The stages to serve.")
+@click.option("--needs", type=click.Choice(["cpu", "gpu"]), help="The stages to serve.  [default: cpu]")
 @click.option("--threads", type=click.IntRange(1), help="[default: the cores of its Slurm job, else 1]")
 @click.option("--wait", type=float, default=600, show_default=True, help="Seconds to wait for the run.")
 @click.option("--db", metavar="URL", help="The run's MongoDB, if this host knows it by another address.")
@@ -37,7 +37,7 @@ _THREAD_VARIABLES = (
 @click.option("--name", hidden=True)
 def worker(
     out: str,
-    needs: str,
+    needs: str | None,
     threads: int | None,
     wait: float,
     db: str | None,
@@ -52,6 +52,7 @@ def worker(
     from volproc.engine.worker.process import Worker
     from volproc.engine.workfolder.folder import WorkFolder
     from volproc.engine.workfolder.joining import BoardWatcher, find_run
+    from volproc.launch.devices import hide_gpus
 
     if run is not None:
         folder = WorkFolder(Path(os.fsdecode(unquote_to_bytes(out))))
@@ -62,11 +63,13 @@ def worker(
             return
         folder, run = found
     launched = name is not None
+    if needs == "cpu" and not launched:  # without the flag, the worker may be meant to use its GPU if it can
+        hide_gpus()
     log_name = name or f"{socket.gethostname()}-{os.getpid()}"
     log = folder.logs / f"{log_name}.log"
     if not launched:  # a launcher sends the output of its workers to their logs by itself
         sys.stderr = _Tee(sys.stderr, log.open("a"))
-    Worker(BoardWatcher(folder, run), needs, db, str(log), launched=launched).work()
+    Worker(BoardWatcher(folder, run), needs or "cpu", db, str(log), launched=launched).work()
 
 
 class _Tee:

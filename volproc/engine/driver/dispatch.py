@@ -15,15 +15,25 @@ from urllib.parse import quote
 
 from volproc.engine import daisy_adapter
 from volproc.engine.daisy_adapter import DaisyServer
+from volproc.engine.driver.fault_review import FaultReview, Workers
 from volproc.engine.driver.jobs import Activity, JobSupervisor
 from volproc.engine.driver.output_run import StageRun
 from volproc.engine.driver.phases import Phase, Runs
 from volproc.engine.driver.progress import Progress
 from volproc.engine.errors import RunStopped
 from volproc.engine.planning.resources import Pools
-from volproc.engine.workfolder.board import BOARD_FILE, HEARTBEAT, Board, PostedStage, StageReference
+from volproc.engine.workfolder.board import (
+    ANY_CLASS,
+    BOARD_FILE,
+    HEARTBEAT,
+    Board,
+    PostedStage,
+    StageReference,
+)
+from volproc.engine.workfolder.faults import FaultFolder
 from volproc.engine.workfolder.folder import SECRET_FILE
 from volproc.graph.operation import Operation
+from volproc.graph.stage import Stage
 from volproc.launch.base import Launcher
 from volproc.launch.processes import python_command
 from volproc.ledger import FAILED, OPEN, Database
@@ -61,11 +71,15 @@ class Dispatcher:
         self._progress = progress
         self._first_output = next(iter(runs.values()))  # its work folder holds the board and the logs
         self._supervisors: dict[str, JobSupervisor] = {}  # by class of worker
+        self._review = FaultReview(
+            FaultFolder(self._first_output.folder, run_token), self._workers_of, retries
+        )
         self._server: DaisyServer | None = None
         self._port: int | None = None  # of daisy's server, while a phase runs
         self._phase: Phase = {}  # each running stage, with those that it is linked to
         self._phase_number = 0
         self._posted_stages = 0
+        self._posted_dismissals = 0
         self._closed = threading.Event()
 
     def __enter__(self) -> Dispatcher:
@@ -107,7 +121,8 @@ class Dispatcher:
         self._supervise_jobs()
         if self._server is None:
             self._server = DaisyServer(self._first_output.folder.logs / "scheduler.log")
-        self._server.start_phase(self._pools.host, [self._daisy_task(stage_run) for stage_run in phase])
+        tasks = [self._daisy_task(stage_run) for stage_run in phase]
+        self._server.start_phase(self._pools.host, self._pools.port, tasks)
 
         tried_every_block = self._wait_for_phase(self._server, should_stop)
         if not tried_every_block:
@@ -139,6 +154,7 @@ class Dispatcher:
             blocks_to_hand_out = message.get("ready", blocks_to_hand_out)
             must_stop = should_stop() or "died" in message
             self._supervise_jobs()
+            self._review.poll(list(self._phase))
 
             if self._port is not None:
                 for stage_run in [each for each in unfinished if each.finished]:
@@ -168,7 +184,8 @@ class Dispatcher:
             words.append(f"--threads={threads}")
         env = {"VOLPROC_DB": self._db.url} if self._db.shared else {}
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{self._run_token[:4]}-{worker_class}"
-        return JobSupervisor(launcher, python_command("volproc", *words), env, folder.logs, name)
+        command = python_command("volproc", *words)
+        return JobSupervisor(launcher, command, env, folder.logs, name, self._review.retirement)
 
     def _supervise_jobs(self) -> None:
         """Take finished stages off the board, and keep up to one job running for each remaining block."""
@@ -182,6 +199,17 @@ class Dispatcher:
             else:
                 supervisor.resize(blocks)
                 supervisor.poll(self._activity)
+        if self._posted_dismissals != len(self._dismissed_jobs()):
+            self._post_board()
+
+    def _dismissed_jobs(self) -> list[str]:
+        return [name for supervisor in self._supervisors.values() for name in supervisor.dismissed]
+
+    def _workers_of(self, stage_run: StageRun) -> Workers:
+        supervisor = self._supervisors.get(self._pools.class_of(stage_run.stage))
+        if supervisor is None:
+            return Workers(running=None, queued=set(), ended=set())
+        return Workers(supervisor.logs(queued=False), supervisor.logs(queued=True), supervisor.ended_logs)
 
     def _activity(self) -> Activity:
         """Return two values. The first changes when a block is begun, and the second when one ends."""
@@ -210,6 +238,7 @@ class Dispatcher:
     def _post_board(self, *, ended: bool = False) -> None:
         stage_runs = self._unfinished_stages()
         self._posted_stages = len(stage_runs)
+        self._posted_dismissals = len(self._dismissed_jobs())
         board = Board(
             run=self._run_token,
             ended=ended,
@@ -220,6 +249,7 @@ class Dispatcher:
             needs=self._classes_still_needed(),
             outputs=[_manifest_for_workers(operation) for operation in self._operations],
             tasks=[self._posted_stage(stage_run) for stage_run in stage_runs],
+            dismissed=self._dismissed_jobs(),
         )
         board.post(self._first_output.folder)
 
@@ -230,14 +260,17 @@ class Dispatcher:
         classes = {self._pools.class_of(stage_run.stage) for stage_run in self._unfinished_stages()}
         for output_run in self._runs.values():
             finished = [stage_run.stage for stage_run in output_run.stage_runs if stage_run.finished]
-            classes |= {self._pools.class_of(stage) for stage in output_run.stages if stage not in finished}
+            classes |= {self._posted_class(stage) for stage in output_run.stages if stage not in finished}
         return sorted(classes)
+
+    def _posted_class(self, stage: Stage) -> str:
+        return ANY_CLASS if self._pools.takes_any_class(stage) else self._pools.class_of(stage)
 
     def _posted_stage(self, stage_run: StageRun) -> PostedStage:
         return PostedStage(
             id=self._task_id(stage_run),
             stage=self._reference(stage_run),
-            needs=self._pools.class_of(stage_run.stage),
+            needs=self._posted_class(stage_run.stage),
             counts=list(stage_run.stage.grid.counts),
             links=[self._reference(before) for before in self._phase[stage_run]],
             blocks=stage_run.remaining,

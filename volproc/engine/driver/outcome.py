@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from volproc.engine.driver.output_run import OutputRun
 from volproc.engine.driver.progress import Progress
 from volproc.engine.errors import DISK_FULL, is_out_of_space
-from volproc.engine.status import Failure, Report, stage_report
+from volproc.engine.status import Failure, Report, retired_workers, stage_report
 from volproc.errors import RunFailed
 from volproc.graph.operation import Operation
 from volproc.text import counted, duration
@@ -36,12 +36,14 @@ def make_report(
         if operation.manifest is not None and operation.manifest.complete:
             findings.setdefault(operation.path, []).extend(operation.manifest.findings)
     complete = all(output_run.manifest.complete for output_run in runs.values())
-    return Report(complete, stages, findings, computed, seconds)
+    retired = retired_workers(next(iter(runs.values())).folder) if runs else []
+    return Report(complete, stages, findings, computed, seconds, retired)
 
 
 def explain_failure(report: Report, runs: Mapping[Operation, OutputRun], why_stopped: str | None) -> str:
     """Return the message of `RunFailed`. `why_stopped` is given if the run had to stop as a whole."""
     lines = [why_stopped] if why_stopped else []
+    lines += map(str, report.retired[:_FAILURES_SHOWN])
     stage_runs = [stage_run for output_run in runs.values() for stage_run in output_run.stage_runs]
     for stage_run, stage in zip(stage_runs, report.stages, strict=True):
         if not stage.failed and not stage_run.idle_rounds:
@@ -84,6 +86,8 @@ def print_summary(report: Report, progress: Progress) -> None:
     if not report.stages:
         progress.say("nothing to do: all was finished before")
         return
+    for worker in report.retired:
+        progress.say(str(worker))
     line = f"computed {counted(report.computed, 'block')} in {duration(report.seconds)}"
     done_before = sum(stage.done for stage in report.stages) - report.computed
     if done_before:

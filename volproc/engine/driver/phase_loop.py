@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 
@@ -12,7 +13,7 @@ from volproc.engine.driver.output_run import StageRun
 from volproc.engine.driver.phases import Phase, Runs, next_phase
 from volproc.engine.driver.progress import Progress
 from volproc.engine.errors import DISK_FULL, RunStopped, disk_full_error, is_out_of_space
-from volproc.ledger import FAILED
+from volproc.ledger import FAILED, OPEN
 
 # Computes a phase, and returns whether it tried every block. It calls its second argument often, and stops
 # early if that returns True.
@@ -107,11 +108,18 @@ class PhaseMonitor:
         self._progress.update(self._phase)
 
     def _has_failed_too_often(self, stage_run: StageRun) -> bool:
-        limit = _MANY_FAILURES if stage_run.done > stage_run.done_before else _EARLY_FAILURES
+        has_finished_blocks = stage_run.done > stage_run.done_before
+        limit = _MANY_FAILURES if has_finished_blocks else _EARLY_FAILURES
         limit += stage_run.failed_before  # so that each new run gets further than the last
         if stage_run.failing < limit or stage_run.failing >= stage_run.remaining:
             return False
-        return _out_of_retries(stage_run, self._retries) >= limit
+        # Broken workers can fail many blocks while the others are still busy with their first.
+        stage = stage_run.stage
+        attempts_under_way = [] if has_finished_blocks else stage.ledger.rows(stage.key, OPEN)
+        oldest_attempt = min((row.time for row in attempts_under_way), default=math.inf)
+        failures = _out_of_retries(stage_run, self._retries)
+        early_failures = _out_of_retries(stage_run, self._retries, before=oldest_attempt)
+        return early_failures >= limit or failures >= _MANY_FAILURES + stage_run.failed_before
 
 
 def _raise_if_disk_is_full(stage_run: StageRun) -> None:
@@ -122,7 +130,7 @@ def _raise_if_disk_is_full(stage_run: StageRun) -> None:
             raise disk_full_error(cause.removeprefix(f"{DISK_FULL}: "))
 
 
-def _out_of_retries(stage_run: StageRun, retries: int) -> int:
-    """Return the number of blocks that have no attempt left."""
+def _out_of_retries(stage_run: StageRun, retries: int, before: float = math.inf) -> int:
+    """Return the number of blocks that have no attempt left, and had none at the time `before`."""
     stage = stage_run.stage
-    return sum(row.errors > retries for row in stage.ledger.rows(stage.key, FAILED))
+    return sum(row.errors > retries and row.time < before for row in stage.ledger.rows(stage.key, FAILED))

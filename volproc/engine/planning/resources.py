@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import numbers
 import socket
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from volproc import checks
+from volproc.engine import network
 from volproc.errors import InputError
 from volproc.graph.stage import RESOURCES, Stage
 from volproc.launch import local
@@ -23,7 +23,6 @@ Pool = Launcher | External
 Workers = int | Pool | Mapping[str, int | Pool] | None
 WORKER_MEMORY = 150 * 2**20  # the bytes that the interpreter and its libraries take
 _USABLE_MEMORY = 0.8  # the share of the free memory that the default workers may take
-_LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -31,12 +30,19 @@ class Pools:
     """The workers of a run."""
 
     by_class: dict[str, Pool]  # by "cpu" and "gpu"
-    host: str = _LOOPBACK  # the driver's address, as the workers dial it
+    host: str = network.LOOPBACK  # the driver's address, as the workers dial it
+    port: int | None = None  # None for any free one
 
     def class_of(self, stage: Stage) -> str:
         """Return the class of the workers that compute `stage`."""
         wants_gpu = stage.needs == "gpu" or stage.prefers_gpu
         return "gpu" if wants_gpu and "gpu" in self.by_class else "cpu"
+
+    def takes_any_class(self, stage: Stage) -> bool:
+        """Return whether `stage` prefers a GPU, and goes to workers that may or may not have one."""
+        if not stage.prefers_gpu or self.class_of(stage) == "gpu":
+            return False
+        return not isinstance(self.by_class["cpu"], Local | Batch)
 
     @property
     def all_local(self) -> bool:
@@ -60,7 +66,9 @@ def is_serial(workers: Workers) -> bool:
     return checks.whole("workers", workers) == 0
 
 
-def pools_for(workers: Workers, stages: Sequence[Stage], db: Database, host: str | None) -> Pools:
+def pools_for(
+    workers: Workers, stages: Sequence[Stage], db: Database, host: str | None, port: int | None = None
+) -> Pools:
     """Return the pools that compute `stages`, and check that their workers can start."""
     offered = Pools(_offered_pools(workers, stages))
     used_classes = {offered.class_of(stage) for stage in stages}
@@ -70,11 +78,11 @@ def pools_for(workers: Workers, stages: Sequence[Stage], db: Database, host: str
     for pool in pools.by_class.values():
         if isinstance(pool, Launcher):
             pool.check()
-    if host:
-        return replace(pools, host=host)
-    if db.shared and not pools.all_local:
-        return replace(pools, host=socket.gethostname())
-    return pools
+    if not host:
+        host = socket.gethostname() if db.shared and not pools.all_local else network.LOOPBACK
+    if port is not None:
+        network.listen(host, port).close()  # refuses a port that is in use
+    return replace(pools, host=host, port=port)
 
 
 def _offered_pools(workers: Workers, stages: Sequence[Stage]) -> dict[str, Pool]:
@@ -145,7 +153,7 @@ def _share_cores(pools: dict[str, Pool], stages: Sequence[Stage]) -> dict[str, P
 
 def _check_ledger_is_reachable(pools: Pools, db: Database, host: str | None) -> None:
     """Refuse an SQLite ledger if workers may run on other hosts."""
-    host_is_loopback = host is not None and _is_loopback(host)
+    host_is_loopback = host is not None and network.is_loopback(host)
     if db.shared:
         return
     for pool in pools.by_class.values():
@@ -162,10 +170,3 @@ def _check_ledger_is_reachable(pools: Pools, db: Database, host: str | None) -> 
         runs_here = host_is_loopback or (host is None and isinstance(pool, External))
         if not runs_here:
             raise InputError(f'{message}, or host="127.0.0.1" if they all run here')
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
-    except (OSError, TypeError, UnicodeError):
-        raise InputError(f"host {host!r} is not a known name or address") from None

@@ -5,4 +5,6 @@
 3. The main thread makes an `Attempt` at each block: it notes the attempt in the ledger, and computes.
 4. The fetcher's thread commits the attempt, which writes the block and records it as done. Meanwhile the
    main thread computes the next block.
+
+Meanwhile `TimeLimits` ends a worker that hangs, and `Health` retires one that is broken.
 """

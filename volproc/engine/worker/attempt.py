@@ -14,7 +14,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.engine.errors import DISK_FULL, MEMORY_ADVICE, RunStopped, disk_full_error, is_out_of_space
+from volproc.engine.errors import (
+    DISK_FULL,
+    MEMORY_ADVICE,
+    RunStopped,
+    describe_error,
+    disk_full_error,
+    is_device_error,
+    is_out_of_space,
+)
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.graph.block import Block, encode_files
 from volproc.graph.stage import BlockFunction, Stage
@@ -72,6 +80,7 @@ class Attempt:
         self.context = context
         self.block = Block(context.stage, index)
         self.should_retry = False  # true once the attempt has failed, if the block has retries left
+        self.error = ""  # once the attempt has failed
         self._ledger = context.stage.ledger
         self._key = context.stage.key
         self._row = Row(index)
@@ -81,6 +90,19 @@ class Attempt:
     def has_lost_a_worker(self) -> bool:
         """After `begin`: whether a worker died during an earlier attempt at this block."""
         return self._row.attempts - self._row.errors > 1
+
+    @property
+    def is_done(self) -> bool:
+        return self._row.state == DONE
+
+    @property
+    def met_device_error(self) -> bool:
+        return is_device_error(self.error.partition("\n")[0])
+
+    @property
+    def last_change(self) -> float:
+        """The time at which the attempt began or ended, in seconds since 1970."""
+        return self._row.time
 
     @property
     def retry_delay(self) -> float:
@@ -109,6 +131,8 @@ class Attempt:
         lost_workers = row.attempts - row.errors
         if lost_workers >= context.retries + _SPARE_WORKERS:
             error = f"its worker died {lost_workers} times, perhaps out of memory: {MEMORY_ADVICE}"
+            if is_device_error(row.error.partition("\n")[0]):
+                error = row.error
             self._store(replace(row, state=FAILED, errors=context.retries + 1, error=error))
             return False
         self._store(replace(row, state=OPEN, attempts=row.attempts + 1, host=context.host, log=context.log))
@@ -150,8 +174,14 @@ class Attempt:
         seconds = time.time() - row.time
         self._store(replace(row, state=FAILED, errors=row.errors + 1, seconds=seconds, error=error))
         self.should_retry = self._row.errors <= self.context.retries
+        self.error = error
         if self.context.log:
             print(f"{self.context.stage.name} block {row.block} failed: {error}", file=sys.stderr, flush=True)
+
+    def hand_back(self, *, as_lost_worker: bool = False) -> None:
+        """Give the block all its retries back, since its failures were the worker's fault."""
+        lost_workers = self._row.attempts - self._row.errors + int(as_lost_worker)
+        self._store(replace(self._row, attempts=lost_workers, errors=0))
 
     def _store(self, row: Row, record: bytes | None = None) -> None:
         self._row = replace(row, time=time.time())
@@ -165,9 +195,8 @@ class Attempt:
         except (RunStopped, LedgerUnavailable, bdb.BdbQuit):
             raise
         except (Exception, SystemExit) as error:
-            cause = " ".join(f"{type(error).__name__}: {error}".split())  # on one line
-            if isinstance(error, MemoryError) or "out of memory" in cause.lower():
-                cause = f"out of memory: {MEMORY_ADVICE} ({cause})"
+            self.block = Block(self.context.stage, self.block.index)  # frees its arrays
+            cause = describe_error(error)
             trace = "".join(traceback.format_exception(error))
             if is_out_of_space(error):
                 self.fail(f"{DISK_FULL}: {cause}\n{trace}")

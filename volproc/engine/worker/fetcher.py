@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from volproc.engine import daisy_adapter
+from volproc.engine.network import ROUTE_ADVICE
 from volproc.engine.worker.attempt import Attempt, StageContext
 from volproc.errors import InputError
 
@@ -47,6 +48,8 @@ class BlockFetcher:
         Whether to hold one more block, and read its inputs before it is computed.
     hand_over
         Queues a block for the main thread.
+    review
+        Is called with each attempt that has ended. It does not return if the worker has to retire.
     exit_on_error
         Ends the worker.
     """
@@ -60,6 +63,7 @@ class BlockFetcher:
         context: StageContext,
         read_ahead: bool,
         hand_over: Callable[[FetchedBlock], None],
+        review: Callable[[Attempt], None],
         exit_on_error: Callable[[BaseException], NoReturn],
     ) -> None:
         self.context = context
@@ -68,6 +72,7 @@ class BlockFetcher:
         self._address = address
         self._read_ahead = read_ahead
         self._hand_over = hand_over
+        self._review = review
         self._exit_on_error = exit_on_error
         self._last_contact = time.monotonic()
         # A worker asks for no more blocks than it is about to compute, so that it keeps none from others.
@@ -107,7 +112,7 @@ class BlockFetcher:
             return client
         silence = time.monotonic() - self._last_contact
         if silence > self._seconds_before_giving_up and not self.closed.is_set():
-            raise InputError(f"cannot reach the driver at {host}:{port}; give the run host= (--host)")
+            raise InputError(f"cannot reach the driver at {host}:{port}; {ROUTE_ADVICE}")
         return None
 
     def _fetch_one(self, client: Any) -> bool:
@@ -136,4 +141,5 @@ class BlockFetcher:
             self._may_ask.release()
         if fetched.commit is not None:
             fetched.commit()
+        self._review(fetched.attempt)
         return fetched.attempt

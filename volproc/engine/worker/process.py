@@ -7,7 +7,6 @@ threads of a `BlockFetcher`.
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import itertools
 import os
 import queue
@@ -15,30 +14,39 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 from volproc.engine import daisy_adapter
 from volproc.engine.errors import (
     DISK_FULL,
     DISK_FULL_STATUS,
+    RETIRED_STATUS,
     TIMED_OUT_STATUS,
     RunStopped,
+    describe_error,
+    is_device_error,
     is_out_of_space,
 )
 from volproc.engine.worker.attempt import Attempt, StageContext, set_up
 from volproc.engine.worker.fetcher import BlockFetcher, FetchedBlock
+from volproc.engine.worker.health import Health
+from volproc.engine.worker.time_limits import TimeLimits
 from volproc.engine.workfolder import digest_stage, saved_plan
-from volproc.engine.workfolder.board import Board, PostedStage, StageReference
+from volproc.engine.workfolder.board import ANY_CLASS, Board, PostedStage, StageReference
+from volproc.engine.workfolder.faults import FaultFolder
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.engine.workfolder.joining import BoardWatcher
 from volproc.errors import InputError, VolprocError
 from volproc.graph import run_state
 from volproc.graph.operation import Operation
 from volproc.graph.stage import BlockFunction, Stage
+from volproc.launch.devices import hide_gpus
+from volproc.storage.fs import outages
 
+_LAST_WRITE_SECONDS = 30  # that a retired worker gives the block that it is writing
 _READ_AHEAD_BLOCKS = 64  # a GPU worker reads ahead only if the stage has this many blocks left
 _WAKE_UP_PRIORITY = -sys.maxsize  # before any block
 
@@ -77,7 +85,8 @@ class Worker:
         self._queue: queue.PriorityQueue[tuple[int, int, FetchedBlock | None]] = queue.PriorityQueue()
         self._arrivals = itertools.count()
         self._writing = threading.Lock()  # held from the end of a block's computing until it is recorded
-        self._deadlines: dict[Attempt, tuple[float, float, int]] = {}  # the time, the limit, the thread
+        self._time_limits = TimeLimits()
+        self._health = Health(FaultFolder(watcher.folder, watcher.run_token), log)
         self._why_done: str | None = None  # set by the monitor when the worker should clean up and exit
 
     def work(self) -> NoReturn:
@@ -87,20 +96,28 @@ class Worker:
             if ending is not None:
                 _exit(*ending)
             threading.Thread(target=self._monitor, daemon=True).start()
-            self._load_plan()
-            board = None
-            while self._why_done is None:
-                if board is not self._watcher.board:
-                    board = self._watcher.board
-                    self._follow(board)
-                _, _, fetched = self._queue.get()
-                if fetched is not None:
-                    self._handle(fetched)
-            for key in list(self._served):
-                self._stop_serving(key)
-            _exit(0, self._why_done)
+            if self._needs == "cpu" and ANY_CLASS not in self._watcher.board.needs:
+                hide_gpus()
+            with outages.waiting_enabled():
+                self._load_plan()
+                self._serve()
         except BaseException as error:
             _exit_on_error(error)
+
+    def _serve(self) -> NoReturn:
+        board = None
+        while self._why_done is None:
+            if board is not self._watcher.board:
+                board = self._watcher.board
+                self._follow(board)
+            _, _, fetched = self._queue.get()
+            if fetched is not None and self._health.fault is None:
+                self._handle(fetched)
+            if self._health.fault is not None:
+                self._retire(self._health.fault.cause)
+        for key in list(self._served):
+            self._stop_serving(key)
+        _exit(0, self._why_done)
 
     # Following the board.
 
@@ -125,7 +142,7 @@ class Worker:
         for operation, manifest in zip(self._operations, board.outputs, strict=True):
             self._state.manifests[operation] = manifest
             self._state.workdirs[operation] = manifest.workdir
-        of_this_class = [posted for posted in board.tasks if posted.needs == self._needs]
+        of_this_class = [posted for posted in board.tasks if posted.needs in (self._needs, ANY_CLASS)]
         to_serve = {self._stage(posted.stage).key: posted for posted in of_this_class}
 
         for key, served in list(self._served.items()):
@@ -160,7 +177,9 @@ class Worker:
         read_ahead = self._needs == "gpu" and stage.reads_ahead and posted.blocks >= _READ_AHEAD_BLOCKS
         hand_over = partial(self._enqueue, priority)
         assert board.address is not None
-        return BlockFetcher(posted.id, board.address, context, read_ahead, hand_over, _exit_on_error)
+        return BlockFetcher(
+            posted.id, board.address, context, read_ahead, hand_over, self._review, _exit_on_error
+        )
 
     def _stop_serving(self, key: str) -> None:
         served = self._served[key]
@@ -202,9 +221,20 @@ class Worker:
         served = self._served.get(stage.key)
         if served is not None and not fetched.fetcher.closed.is_set():
             if served.function is None:
-                served.function = served.clean_up.enter_context(set_up(stage))
+                served.function = self._set_up(stage, served.clean_up)
             self._compute(fetched, served.function, served.posted.timeout)
         fetched.handled.set()
+
+    def _set_up(self, stage: Stage, clean_up: contextlib.ExitStack) -> BlockFunction:
+        try:
+            return clean_up.enter_context(set_up(stage))
+        except Exception as error:
+            cause = describe_error(error)
+            if not is_device_error(cause):
+                raise
+            traceback.print_exception(error)
+            self._health.note_device_error(stage.name, cause)
+            self._retire(cause)
 
     def _compute(self, fetched: FetchedBlock, function: BlockFunction, timeout: float | None) -> None:
         attempt = fetched.attempt
@@ -215,9 +245,13 @@ class Worker:
         if works_alone:
             with self._writing:
                 pass  # wait until the block before is recorded
-        with self._time_limit(attempt, timeout):
+        with self._time_limits.watching(attempt, timeout):
             succeeded = attempt.compute(function)
+        if attempt.met_device_error:
+            self._health.note_device_error(attempt.context.stage.name, attempt.error, attempt)
+            self._retire(attempt.error.partition("\n")[0])
         if not succeeded:
+            self._health.note_failure(attempt)  # now, in case the worker retires before `_review` is called
             return
         self._writing.acquire()
         if works_alone:
@@ -227,27 +261,23 @@ class Worker:
 
     def _commit(self, attempt: Attempt, timeout: float | None) -> None:
         try:
-            attempt.commit(partial(self._time_limit, attempt, timeout))
+            attempt.commit(partial(self._time_limits.watching, attempt, timeout))
         finally:
             self._writing.release()
 
-    @contextlib.contextmanager
-    def _time_limit(self, attempt: Attempt, timeout: float | None) -> Iterator[None]:
-        """Have the monitor end the worker if the `with` block takes longer than `timeout`."""
-        if timeout is None:
-            yield
-            return
-        self._deadlines[attempt] = (time.monotonic() + timeout, timeout, threading.get_ident())
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        if in_main_thread:
-            # The monitor cannot run while compiled code holds the interpreter's lock, but this can.
-            faulthandler.dump_traceback_later(timeout + 10, exit=True)
-        try:
-            yield
-        finally:
-            del self._deadlines[attempt]
-            if in_main_thread:
-                faulthandler.cancel_dump_traceback_later()
+    # Retiring.
+
+    def _review(self, attempt: Attempt) -> None:
+        """Count an attempt, in its fetcher's thread. A worker that retires does not report the block."""
+        if not self._health.note(attempt):
+            self._enqueue(_WAKE_UP_PRIORITY)
+            threading.Event().wait()
+
+    def _retire(self, cause: str) -> NoReturn:
+        """End the worker, in the main thread. daisy hands the blocks that it holds to the others."""
+        self._writing.acquire(timeout=_LAST_WRITE_SECONDS)
+        self._health.hand_back()
+        _exit(RETIRED_STATUS, f"retired: {cause}")
 
     # The monitor thread.
 
@@ -266,7 +296,9 @@ class Worker:
         ending = self._watcher.poll()
         board = self._watcher.board
         needed = [posted.needs for posted in board.tasks] if self._leaves_between_phases else board.needs
-        if ending is None and self._needs not in needed:
+        if ending is None and Path(self._log).stem in board.dismissed:
+            ending = (1, "the driver has given up on this job")
+        if ending is None and self._needs not in needed and ANY_CLASS not in needed:
             ending = (0, f"no {self._needs} blocks are left")
         if ending is not None:
             status, why = ending
@@ -278,12 +310,9 @@ class Worker:
             self._enqueue(_WAKE_UP_PRIORITY)
 
     def _check_deadlines(self) -> None:
-        for attempt, (deadline, timeout, thread_id) in list(self._deadlines.items()):
-            if time.monotonic() > deadline:
-                stack = "".join(traceback.format_stack(sys._current_frames()[thread_id]))
-                attempt.fail(f"timed out after {timeout:g} s\nIt was at:\n{stack}")
-                self._writing.acquire(timeout=2)  # give the block before a chance to be recorded
-                _exit(TIMED_OUT_STATUS, "a block timed out, and only ending the worker can stop it")
+        if self._time_limits.fail_overdue_attempt():
+            self._writing.acquire(timeout=2)  # give the block before a chance to be recorded
+            _exit(TIMED_OUT_STATUS, "a block timed out, and only ending the worker can stop it")
 
 
 def _exit_on_error(error: BaseException) -> NoReturn:

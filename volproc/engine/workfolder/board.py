@@ -6,7 +6,7 @@ next, so a job has to queue, import and connect only once.
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from volproc.engine.workfolder.folder import WorkFolder
@@ -15,6 +15,7 @@ from volproc.storage.manifest import Manifest
 HEARTBEAT = 30  # seconds between two touches of the file, which show that the driver lives
 BOARD_FILE = "board.json"
 StageReference = tuple[int, str]  # the operation's position in the saved plan, and the name of its stage
+ANY_CLASS = "any"  # of a stage that prefers a GPU, if nothing tells whether the workers have one
 _MANIFEST_FIELDS = ("id", "revision", "tokens", "workdir")  # all that a worker needs of a manifest
 
 
@@ -24,7 +25,7 @@ class PostedStage:
 
     id: str  # the name of its daisy task, which is new in each phase
     stage: StageReference
-    needs: str  # the class of worker
+    needs: str  # the class of worker, or ANY_CLASS
     counts: list[int]  # `Grid.counts` on the driver, so that a worker can check its own
     links: list[StageReference]  # the running stages whose blocks it reads
     blocks: int  # how many are left
@@ -44,6 +45,9 @@ class Board:
     needs: list[str]  # the classes of worker that the rest of the run needs
     outputs: list[Manifest]  # one for each operation of the saved plan
     tasks: list[PostedStage]
+    dismissed: list[str] = field(
+        default_factory=list
+    )  # the names of the jobs that the driver has written off
 
     def post(self, folder: WorkFolder) -> None:
         outputs = [{name: getattr(manifest, name) for name in _MANIFEST_FIELDS} for manifest in self.outputs]

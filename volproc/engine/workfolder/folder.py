@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import errno
 import fcntl
 import logging
 import os
-import socket
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from volproc.engine.errors import RunStopped
-from volproc.errors import InputError
+from volproc.engine.workfolder import locks
 from volproc.graph.stage import Stage
 from volproc.ledger import Ledger
 from volproc.storage.fs.atomic import read_json, write_json
@@ -24,7 +22,6 @@ from volproc.storage.manifest import Manifest, require_format
 
 FORMAT = 1
 SECRET_FILE = "db.secret"  # holds the database's URL with its password, while a run has distant workers
-_LOCK_IS_TAKEN = (errno.EAGAIN, errno.EACCES)
 # The file "fence" begins with the token of the current run. Each byte after it stands for one block, and
 # a worker locks that byte while it writes the block.
 _TOKEN_BYTES = 16
@@ -68,32 +65,16 @@ class WorkFolder:
     def locked(self, output: str) -> Iterator[None]:
         """Hold the output at path `output` for one run. The system frees the lock when its holder dies."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with open(self.path / "lock", "a+") as file:
-            deadline = time.monotonic() + 0.5  # `is_locked` takes the lock for an instant
-            while not self._try_lock(file.fileno(), fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
-                    file.seek(0)
-                    holder = file.read() or "just started"
-                    raise InputError(
-                        f"another run is writing {output} ({holder}); wait for it, or stop it first"
-                    )
-                time.sleep(0.02)
-            file.truncate(0)
-            with suppress(OSError):  # only messages need it, and `clean` must work on a full disk
-                os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
-            try:
-                yield
-            finally:
-                # Closing the file is not enough: a child that the user's code forked shares the lock.
-                fcntl.flock(file, fcntl.LOCK_UN)
+        with locks.holding(self.path / "lock", output):
+            yield
 
     def is_locked(self) -> bool:
-        """Return whether a run holds the output."""
-        try:
-            with open(self.path / "lock") as file:
-                return not self._try_lock(file.fileno(), fcntl.LOCK_SH)
-        except FileNotFoundError:
-            return False
+        """Return whether a run holds the output, on any host."""
+        return locks.is_held(self.path / "lock")
+
+    def last_holder(self) -> locks.Holder | None:
+        """Return the process that holds the output, or held it last."""
+        return locks.last_holder(self.path / "lock")
 
     def fence(self, run_token: str) -> None:
         """From now on, let only the workers of this run write. Return when all other writes have ended."""
@@ -102,7 +83,7 @@ class WorkFolder:
             os.pwrite(fence, _token_bytes(run_token), 0)
             os.fsync(fence)
             warn_after = time.monotonic() + 5
-            while not _try_to_lock_all_blocks(fence):
+            while not self._try_to_lock_all_blocks(fence):
                 if time.monotonic() > warn_after:
                     message = "waiting for a worker of an earlier run to end its write (%s)"
                     logging.getLogger("volproc").warning(message, self.path)
@@ -128,28 +109,13 @@ class WorkFolder:
         finally:
             os.close(fence)
 
-    def _try_lock(self, descriptor: int, kind: int) -> bool:
+    def _try_to_lock_all_blocks(self, fence: int) -> bool:
         try:
-            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+            fcntl.lockf(fence, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            if error.errno in _LOCK_IS_TAKEN:
-                return False
-            raise InputError(
-                f"the file system of {self.path} has no locks ({error.strerror}); "
-                "give workdir=: a folder on one that has"
-            ) from None
+            return not locks.is_taken(error, self.path)
         return True
 
 
 def _token_bytes(run_token: str) -> bytes:
     return run_token.encode().ljust(_TOKEN_BYTES)
-
-
-def _try_to_lock_all_blocks(fence: int) -> bool:
-    try:
-        fcntl.lockf(fence, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in _LOCK_IS_TAKEN:
-            return False
-        raise
-    return True
