@@ -13,7 +13,7 @@ from moto.server import ThreadedMotoServer
 
 import volproc as vp
 from tests.stores import Quiet, change_json, converted, noise, placement, served, write_json, write_zarr
-from volproc.storage.fs import kvstore, remote_file
+from volproc.storage.fs import kvstore, paths, remote_file
 
 VOXELS = noise(20, 130, 140)
 SOURCE = vp.open(VOXELS, voxel_size=(4, 2, 1), unit="um")
@@ -156,6 +156,29 @@ def test_workers_write_to_s3(bucket, tmp_path):
     copy = vp.convert(SOURCE, f"s3://{bucket}/out.zarr", storage=vp.Storage("ome-zarr-0.4", chunks=64))
     vp.run(copy, workers=1, progress=False, workdir=tmp_path)
     np.testing.assert_array_equal(vp.open(copy.path).read(), VOXELS)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "[default]\nregion = us-west-1\n[profile lab]\nregion = eu-north-1\nendpoint_url = {url}/\n",
+        "[profile lab]\nregion=eu-north-1\nservices = ours\n[services ours]\ns3 =\n  endpoint_url = {url}\n",
+    ],
+)
+def test_an_aws_profile_names_the_server_and_its_region(s3, bucket, tmp_path, monkeypatch, config):
+    s3.put_object(Bucket=bucket, Key="notes/a", Body=b"here")
+    (tmp_path / "config").write_text(config.format(url=s3.meta.endpoint_url))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.delenv("AWS_DEFAULT_REGION")
+    reference = boto3.Session().client("s3").meta
+    spec = kvstore.store_spec(f"s3://{bucket}")
+    assert (spec["endpoint"], spec["aws_region"]) == (reference.endpoint_url.rstrip("/"), "eu-north-1")
+    assert paths.read(f"s3://{bucket}/notes", "a") == b"here"
+    monkeypatch.setenv("AWS_PROFILE", "misspelt")
+    with pytest.raises(vp.InputError, match="no such profile"):
+        kvstore.store_spec(f"s3://{bucket}")
 
 
 def test_a_remote_output_needs_a_workdir(bucket):

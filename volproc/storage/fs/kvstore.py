@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from volproc.errors import InputError
+from volproc.storage.fs import aws
 
 # With tensorstore's default of 32 tries, a mistyped host keeps the user waiting for a quarter of an hour.
 _RETRIES = {"max_retries": 6, "initial_delay": "0.2s", "max_delay": "5s"}
@@ -50,23 +51,12 @@ def store_spec(folder: str) -> dict[str, Any]:
 
 def _s3_spec(bucket: str, prefix: str) -> dict[str, Any]:
     spec: dict[str, Any] = {"driver": "s3", "bucket": bucket, "path": prefix}
-    if endpoint := s3_endpoint():
+    if endpoint := aws.endpoint():  # on Amazon's own servers, tensorstore looks the bucket's region up
         spec["endpoint"] = endpoint
-        spec["aws_region"] = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION", "us-east-1")
-    if s3_anonymous():
+        spec["aws_region"] = aws.region()
+    if aws.is_anonymous():
         spec["aws_credentials"] = {"type": "anonymous"}
     return spec
-
-
-def s3_endpoint() -> str | None:
-    """Return the S3 server that the environment names, or None for Amazon's own."""
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    return endpoint.rstrip("/") if endpoint else None
-
-
-def s3_anonymous() -> bool:
-    """Return whether the environment asks for S3 requests without credentials."""
-    return os.environ.get("AWS_NO_SIGN_REQUEST", "").lower() in ("1", "yes", "true")
 
 
 def open_store(folder: str) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from volproc.errors import InputError
-from volproc.storage.fs import atomic, kvstore, outages
+from volproc.storage.fs import atomic, aws, kvstore, outages
 
 LARGEST_METADATA = 64 * 2**20  # bytes
 _DELETIONS_AT_ONCE = 1000
@@ -234,8 +234,8 @@ def fsspec_options(url: str) -> dict[str, Any]:
         return {}
     import botocore.session
 
-    anonymous = kvstore.s3_anonymous() or botocore.session.get_session().get_credentials() is None
-    return {"anon": anonymous, "endpoint_url": kvstore.s3_endpoint()}
+    anonymous = aws.is_anonymous() or botocore.session.get_session().get_credentials() is None
+    return {"anon": anonymous, "endpoint_url": aws.endpoint()}
 
 
 @contextmanager
