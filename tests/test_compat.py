@@ -162,6 +162,8 @@ def test_lsf_cluster_kwargs_become_lsf_jobs_with_gpus_only_for_the_model(monkeyp
     expected = vp.LSF(9, cpus=2, memory=30, partition="gpu_l4", account="lab", extra=["-gpu", "num=1"])
     assert workers == {"gpu": expected, "cpu": vp.LSF(9, cpus=1, memory=15, account="lab")}
     assert workers_for(given, gpu=False) == expected
+    assert {"num=1:j_exclusive=yes", "span[hosts=1] rusage[mem=30720MB/host]"} <= set(expected.flags())
+    assert workers_for(given | {"job_extra_directives": []}, gpu=True)["gpu"].flags() == expected.flags()
 
 
 @pytest.fixture

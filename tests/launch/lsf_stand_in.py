@@ -26,10 +26,14 @@ if tool == "bsub":
     (home / f"{job}.json").write_text(json.dumps(flags | {"pid": started.pid}))
     print(f"Job <{job}> is submitted to queue <normal>.")
 elif tool == "bjobs":
-    assert words[:3] == ["-noheader", "-o", "jobid stat"]
+    assert words[:2] == ["-noheader", "-o"]
     for job in words[3:]:
         status = home / f"{job}.status"
-        print(job, "RUN" if not status.exists() else "DONE" if status.read_text().strip() == "0" else "EXIT")
+        code = status.read_text().strip() if status.exists() else ""
+        fields = {"jobid": job, "stat": {"": "RUN", "0": "DONE"}.get(code, "EXIT"), "exit_code": code}
+        if code == "137":
+            fields["exit_reason"] = "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit"
+        print(*(fields.get(name) or "-" for name in words[2].split()))
 else:
     for job in words:
         if not (home / f"{job}.status").exists():

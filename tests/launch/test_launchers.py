@@ -43,7 +43,8 @@ def test_lsf_flags():
     flags = vp.LSF(2, gpus=1, cpus=4, memory=2, time="4h", partition="q", account="p").flags()
     assert (
         shlex.join(flags)
-        == "-n 4 -gpu num=1 -M 2048MB -R 'span[hosts=1] rusage[mem=2048MB]' -W 240 -q q -P p"
+        == "-n 4 -gpu num=1:j_exclusive=yes -M 2048MB -R 'span[hosts=1] rusage[mem=2048MB/host]' "
+        "-W 240 -q q -P p"
     )
 
 
@@ -53,6 +54,8 @@ def test_lsf_flags():
         lambda: vp.Slurm(0),
         lambda: vp.Slurm(1, cpus=2.0),
         lambda: vp.Slurm(1, gpus=[0]),
+        lambda: vp.Slurm(1, gpus="gpu:a100:1"),
+        lambda: vp.LSF(1, gpus="a100:1:mode=shared"),
         lambda: vp.Slurm(1, memory="lots"),
         lambda: vp.LSF(1, time="soon"),
         lambda: vp.Local(2, gpus=2),
@@ -88,7 +91,7 @@ def test_the_launcher_in_the_docstring_of_the_interface_works(tmp_path, monkeypa
 
 @pytest.mark.slow
 @pytest.mark.mongo
-def test_lsf_jobs_are_submitted_and_replaced(tmp_path, mongod, monkeypatch):
+def test_lsf_jobs_are_submitted_and_replaced(tmp_path, mongod, monkeypatch, caplog):
     (home := tmp_path / "lsf").mkdir()
     for tool in ("bsub", "bjobs", "bkill"):
         command = shlex.join([sys.executable, str(Path(__file__).with_name("lsf_stand_in.py")), tool])
@@ -106,7 +109,7 @@ def test_lsf_jobs_are_submitted_and_replaced(tmp_path, mongod, monkeypatch):
         ("101", "3"),
     }
     assert json.loads((home / "100.json").read_text())["M"] == "1024MB"
-    assert len(list(home.glob("*.status"))) == 2
+    assert len(list(home.glob("*.status"))) == 2 and "if it ran out of memory" in caplog.text
 
 
 @pytest.fixture

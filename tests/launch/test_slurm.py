@@ -13,6 +13,7 @@ import pytest
 import volproc as vp
 from tests import runs, services
 from tests.runs import IMAGE, chain, components, copy, driver, succeeds, until
+from volproc.launch.base import Ended, Waiting
 
 pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.mongo, pytest.mark.usefixtures("slurm")]
 
@@ -112,3 +113,28 @@ def test_the_job_scripts_run_a_driver_and_an_array_of_workers(tmp_path, mongod):
         subprocess.run(["sbatch", "--mem=1G", *words], cwd=tmp_path, env=env, check=True)
     until(lambda: not jobs(tmp_path), 200)
     assert np.array_equal(vp.open(tmp_path / "cells.zarr").read(), components())
+
+
+def test_a_job_that_can_never_start_has_a_reason_and_a_suspended_one_is_noticed(tmp_path):
+    waiting, launcher = vp.Slurm(1, extra="--hold"), vp.Slurm(1)
+    held, running = (each.start(0, ["sleep", "100"], tmp_path / "log", {}) for each in (waiting, launcher))
+    try:
+        until(lambda: launcher.poll([held, running]) == [Waiting("JobHeldUser"), "running"], 30)
+        subprocess.run(["scontrol", "suspend", running], check=True)
+        assert launcher.poll([running])[0].suspended and launcher.poll(["999999"])[0].lost
+    finally:
+        launcher.stop([held, running])
+    until(lambda: all(isinstance(state, Ended) for state in launcher.poll([held, running])), 30)
+
+
+def test_the_only_node_gets_another_job_after_its_worker_was_retired(tmp_path, mongod, monkeypatch):
+    def breaks_once(image):
+        if not (tmp_path / "broke").exists():
+            (tmp_path / "broke").touch()
+            raise RuntimeError("CUDA error: unspecified launch failure")
+        return image
+
+    monkeypatch.setattr(vp.Slurm, "poll_seconds", 0.5)
+    result = vp.map_blocks(IMAGE, tmp_path / "out.zarr", fn=breaks_once, needs="gpu")
+    report = vp.run(result, workers=vp.Slurm(1, extra="-G 1"), db=mongod.url, host="127.0.0.1", retries=0)
+    assert np.array_equal(result.read(), IMAGE) and len(report.retired) == 1

@@ -27,7 +27,7 @@ def _job_flags(prefix: str, word: str) -> list[click.Option]:
 WORKER_FLAGS = (
     click.Option(["--workers"], type=int, help="Workers; 0 computes in this process.  [default: all cores]"),
     click.Option(["--threads"], type=int, help="Threads of each local worker."),
-    click.Option(["--gpus"], metavar="IDS|N", help="Local device ids, or a cluster job's number of GPUs."),
+    click.Option(["--gpus"], metavar="IDS|[TYPE:]N", help="Local device ids, or the GPUs of each job."),
     click.Option(["--gpu-workers"], type=int, help="Workers of GPU stages.  [default: as --workers]"),
     click.Option(["--cluster"], type=click.Choice(["slurm", "lsf", "external"]), help="Where workers run."),
     *_job_flags("", ""),
@@ -65,6 +65,8 @@ def _local_workers(flags: dict[str, Any]) -> Any:
 
     if flags.keys() <= {"workers"}:
         return flags.get("workers")
+    if ":" in flags.get("gpus", ""):
+        raise click.UsageError("Without --cluster, --gpus lists device ids, such as 0,1.")
     threads = flags.get("threads")
     count = flags.get("workers", max(cores() // (threads or 1), 1))
     gpus = flags["gpus"].split(",") if "gpus" in flags else None
@@ -80,16 +82,19 @@ def _cluster_workers(launcher: Any, flags: dict[str, Any]) -> Any:
     if "workers" not in flags:
         raise click.UsageError("--cluster needs --workers, the number of jobs.")
     gpus = flags.get("gpus", "1")
-    if not gpus.isdecimal():
-        raise click.UsageError(f"With --cluster, --gpus is a number for each job, not {gpus!r}.")
+    if "," in gpus:
+        raise click.UsageError(f"With --cluster, --gpus is a number for each job, or TYPE:N, not {gpus!r}.")
     cpu_jobs = _jobs(launcher, flags, gpus=None)
     gpu_flags = {name.removeprefix("gpu_"): value for name, value in flags.items() if name.startswith("gpu_")}
     if not gpu_flags and "gpus" not in flags:
         return cpu_jobs
-    return {"cpu": cpu_jobs, "gpu": _jobs(launcher, flags | gpu_flags, gpus=int(gpus))}
+    return {
+        "cpu": cpu_jobs,
+        "gpu": _jobs(launcher, flags | gpu_flags, gpus=int(gpus) if gpus.isdecimal() else gpus),
+    }
 
 
-def _jobs(launcher: Any, flags: dict[str, Any], gpus: int | None) -> Any:
+def _jobs(launcher: Any, flags: dict[str, Any], gpus: int | str | None) -> Any:
     return launcher(
         flags["workers"],
         gpus=gpus,

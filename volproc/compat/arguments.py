@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -155,4 +156,6 @@ def _take_lsf_workers(given: dict[str, Any], gpu: bool) -> Any:
     )
     if not gpu:
         return model_jobs
+    if not model_jobs.asks_for_gpus():
+        model_jobs = replace(model_jobs, gpus=1)
     return {"gpu": model_jobs, "cpu": vp.LSF(count, cpus=1, memory=_LSF_GIGABYTES_PER_CORE, **common)}

@@ -12,7 +12,7 @@ There are two families of launchers:
 - `processes.ProcessLauncher` starts child processes of the driver: `Local` and `Command`.
 - `batch.Batch` submits jobs to a cluster's scheduler: `Slurm` and `LSF`.
 
-`External` stands in for a launcher when the user starts the workers.
+`External` stands in for a launcher when the user starts the workers. `devices` finds this machine's GPUs.
 
 To add a launcher, read the docstring of `base.Launcher`, and for a scheduler that of `batch.Batch`.
 """

@@ -46,6 +46,7 @@ class Waiting:
     """A job that is not running, with the scheduler's reason.
 
     A job that is `suspended` has started, and may hold a block. The driver replaces it if it stays so.
+    An empty reason is not shown.
     """
 
     reason: str
@@ -110,6 +111,10 @@ class Launcher(ABC):
     def worker_threads(self) -> int | None:
         """Return the number of threads that each worker may use, or None to let the workers decide."""
         return None
+
+    def without_gpus(self) -> Launcher:
+        """Return the launcher for CPU stages, which is this one without any request for GPUs."""
+        return self
 
     def avoiding(self, node: str) -> Launcher:
         """Return a launcher whose jobs stay off a node on which a worker was broken, or else this one."""

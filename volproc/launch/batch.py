@@ -8,8 +8,8 @@ import shlex
 import shutil
 import subprocess
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,6 +20,7 @@ _TOOL_TIMEOUT = 120  # seconds
 _MEGABYTES_PER_UNIT = {"M": 1, "G": 1024, "T": 1024**2}
 _MINUTES_PER_UNIT = {"m": 1, "h": 60, "d": 1440}
 
+_GPUS = re.compile(r"(?P<count>\d+)|(?!gpu(:|$))(?P<type>[\w.-]+)(:(?P<typed_count>\d+))?")  # 2, a100:2, a100
 _MEMORY = re.compile(r"(?P<number>\d+\.?\d*) ?(?:(?P<unit>[MGT])I?B?)?")  # 4, 500M, 1.5 GIB
 _DURATION = re.compile(r"(?P<number>\d+\.?\d*) ?(?P<unit>[mhd]?)")  # 90, 4h, 1.5 d
 _CLOCK_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")  # days-hours:minutes:seconds
@@ -31,13 +32,14 @@ class Batch(Launcher):
 
     The fields are the same for all schedulers, and `Slurm` describes them. Runs always need MongoDB.
 
-    To add a scheduler, subclass this class as a frozen dataclass, and give it five members:
+    To add a scheduler, subclass this class as a frozen dataclass, and give it six members:
 
     1. `tools` names the scheduler's programs, which must be on the PATH.
-    2. `flags` turns the fields into flags, with the help of `megabytes`, `minutes` and `extra_flags`.
-    3. `start` submits `self.script(command, log)` with `run_tool`, and returns `submitted_job_id(...)`.
-    4. `poll` asks the scheduler about all the jobs in one call.
-    5. `stop` cancels the jobs.
+    2. `flags` turns the fields into flags, with `gpu_request`, `megabytes`, `minutes` and `extra_flags`.
+    3. `split_gpu_flags` finds the requests for GPUs among the user's own flags.
+    4. `start` submits `self.script(command, log)` with `run_tool`, and returns `submitted_job_id(...)`.
+    5. `poll` asks the scheduler about all the jobs in one call.
+    6. `stop` cancels the jobs.
 
     `Launcher` says what the last three must do, and how to make the launcher part of volproc. `slurm.py` is
     a short example to copy. To offer the scheduler on the command line, add it to the option `--cluster`.
@@ -45,7 +47,7 @@ class Batch(Launcher):
 
     n: int
     _: KW_ONLY
-    gpus: int | None = None
+    gpus: int | str | None = None
     cpus: int | None = None
     memory: float | str | None = None
     time: float | str | None = None
@@ -59,15 +61,31 @@ class Batch(Launcher):
 
     def __post_init__(self) -> None:
         require_count("the number of jobs", self.n)
-        if self.gpus is not None:
+        if not isinstance(self.gpus, str | None):
             require_count("gpus (a count for each job)", self.gpus, minimum=0)
         if self.cpus is not None:
             require_count("cpus", self.cpus)
-        self.flags()  # refuses a bad memory or time now, and not when the first job is submitted
+        self.flags()  # refuses a bad value now, and not when the first job is submitted
 
     @abstractmethod
     def flags(self) -> list[str]:
         """Return the scheduler's flags that ask for the resources of one job."""
+
+    def split_gpu_flags(self, words: list[str]) -> tuple[bool, list[str]]:
+        """Return whether the user's flags ask for a GPU, and those of them that do not concern GPUs."""
+        return False, words
+
+    def asks_for_gpus(self) -> bool:
+        """Return whether each job gets a GPU, through `gpus` or through `extra`."""
+        _, count = self.gpu_request()
+        extra_asks, _ = self.split_gpu_flags(self.extra_flags())
+        return count > 0 or extra_asks
+
+    def without_gpus(self) -> Batch:
+        """Return a launcher of the same jobs without their GPUs, for the stages that need none."""
+        words = self.extra_flags()
+        _, other_words = self.split_gpu_flags(words)
+        return replace(self, gpus=None, extra=self.extra if other_words == words else other_words)
 
     def check(self) -> None:
         """Raise `InputError` if one of the scheduler's programs is missing on this host."""
@@ -79,6 +97,17 @@ class Batch(Launcher):
     def worker_threads(self) -> int:
         """Return the number of threads that each worker may use: one for each core of its job."""
         return self.cpus or 1
+
+    def gpu_request(self) -> tuple[str | None, int]:
+        """Return the type of GPU that `gpus` names, if any, and the number for each job."""
+        if not isinstance(self.gpus, str):
+            return None, int(self.gpus or 0)
+        request = _GPUS.fullmatch(self.gpus)
+        if not request:
+            raise InputError(
+                f'gpus must be a count for each job, or text such as "a100:1", not {self.gpus!r}'
+            )
+        return request["type"], int(request["count"] or request["typed_count"] or 1)
 
     def megabytes(self) -> int | None:
         """Return the memory of each job in megabytes, or None if none was asked for."""
@@ -138,7 +167,9 @@ class Batch(Launcher):
         return "\n".join(lines) + "\n"
 
 
-def run_tool(command: Sequence[str], script: str = "") -> subprocess.CompletedProcess[str]:
+def run_tool(
+    command: Sequence[str], script: str = "", env: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
     """Run one of a scheduler's programs with `script` as its input, and return its status and output.
 
     A program that hangs counts as one that failed. It runs in a process group of its own, because if Ctrl-C
@@ -146,7 +177,14 @@ def run_tool(command: Sequence[str], script: str = "") -> subprocess.CompletedPr
     """
     try:
         return subprocess.run(
-            command, input=script, capture_output=True, text=True, timeout=_TOOL_TIMEOUT, process_group=0
+            command,
+            input=script,
+            env=env,
+            errors="replace",
+            capture_output=True,
+            text=True,
+            timeout=_TOOL_TIMEOUT,
+            process_group=0,
         )
     except subprocess.TimeoutExpired:
         return subprocess.CompletedProcess(command, 1, stdout="", stderr=f"no answer in {_TOOL_TIMEOUT} s")
@@ -164,10 +202,38 @@ def submitted_job_id(reply: subprocess.CompletedProcess[str], pattern: str) -> s
     return found[1]
 
 
-def states_by_job(listing: str) -> dict[str, str]:
-    """Parse a scheduler's listing in which each line begins with a job's id and its state."""
-    rows = [line.split() for line in listing.splitlines()]
-    return {row[0]: row[1] for row in rows if len(row) >= 2}
+def rows_by_job(listing: str, columns: int) -> dict[str, list[str]]:
+    """Parse a scheduler's listing in which each line has a job's id, and then up to `columns` values.
+
+    The last value may hold spaces. Missing ones are empty.
+    """
+    rows = {}
+    for line in listing.splitlines():
+        job, *values = line.strip().split(maxsplit=columns) or [""]
+        if job.isdecimal():
+            rows[job] = values + [""] * (columns - len(values))
+    return rows
+
+
+def take_flag(words: Sequence[str], *names: str) -> tuple[list[str], list[str]]:
+    """Return the values of the flags with these `names`, and all other words.
+
+    A value is the next word, or is joined on as in `--name=value` and `-Nvalue`.
+    """
+    prefixes = [f"{name}=" for name in names if name.startswith("--")]
+    prefixes += [name for name in names if len(name) == 2]
+    values = []
+    others = []
+    remaining = iter(words)
+    for word in remaining:
+        prefix = next((each for each in prefixes if word.startswith(each)), None)
+        if word in names:
+            values.append(next(remaining, ""))
+        elif prefix is not None:
+            values.append(word.removeprefix(prefix))
+        else:
+            others.append(word)
+    return values, others
 
 
 def _parse_minutes(text: str) -> float | None:

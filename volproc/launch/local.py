@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import os
-import shutil
-import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 
 from volproc.errors import InputError
 from volproc.launch.base import require_count
+from volproc.launch.devices import inherited_gpus, installed_gpus, showing_only
 from volproc.launch.processes import Process, ProcessLauncher, spawn
-
-_NO_DEVICE = ("", "-1", "NoDevFiles")  # what CUDA_VISIBLE_DEVICES may hold to say that there is no GPU
 
 
 @dataclass(frozen=True)
@@ -30,8 +27,9 @@ class Local(ProcessLauncher):
     threads : int, optional
         The number of threads for each worker. By default, the cores are shared out among the workers.
     gpus : sequence of int or str, optional
-        The ids of the GPUs to use, by default all that are visible. A stage that runs on GPUs gets one
-        worker for each entry, but at most `n`. Each of these workers sees only its own GPU.
+        The GPUs to use, by default all that are visible. Numbers count from 0 among the visible ones, so with
+        CUDA_VISIBLE_DEVICES=4,5, 0 is device 4. A stage that runs on GPUs gets one worker for each entry,
+        but at most `n`. Each of these workers sees only its own GPU.
 
     Examples
     --------
@@ -59,13 +57,20 @@ class Local(ProcessLauncher):
         if self.gpus is not None and not isinstance(self.gpus, list | tuple | range):
             raise InputError(f"gpus lists the device ids of local workers, such as [0, 1], not {self.gpus!r}")
 
+    def check(self) -> None:
+        if self.gpus:
+            device_ids(self.gpus)
+
+    def without_gpus(self) -> Local:
+        return replace(self, gpus=None)
+
     def worker_threads(self) -> int | None:
         return self.threads
 
     def start(self, slot: int, command: Sequence[str], log: Path, env: Mapping[str, str]) -> Process:
         if self.gpus:
-            device = self.gpus[slot % len(self.gpus)]
-            env = {**env, "CUDA_VISIBLE_DEVICES": str(device)}
+            device = device_ids(self.gpus)[slot % len(self.gpus)]
+            env = {**env, **showing_only(device)}
         return spawn(command, log, env)
 
 
@@ -77,13 +82,21 @@ def cores() -> int:
 
 
 def devices() -> list[str]:
-    """Return the ids of the NVIDIA GPUs that this process may use."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None:
-        entries = [entry.strip() for entry in visible.split(",")]
-        return [entry for entry in entries if entry not in _NO_DEVICE]
-    if not shutil.which("nvidia-smi"):
-        return []
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    count = sum(line.startswith("GPU ") for line in listing.splitlines())
-    return [str(number) for number in range(count)]
+    """Return the ids of the GPUs that this process may use."""
+    inherited = inherited_gpus()
+    return installed_gpus() if inherited is None else inherited
+
+
+def device_ids(gpus: Sequence[int | str]) -> list[str]:
+    """Return the ids of the GPUs that the user named. As in CUDA, a number counts among the visible ones."""
+    names = [str(gpu).strip() for gpu in gpus]
+    visible = devices()
+    by_position = {str(position): device for position, device in enumerate(visible)}
+    if all(name in by_position for name in names):
+        return [by_position[name] for name in names]
+    if inherited_gpus() is None or set(names) <= set(visible):
+        return names
+    raise InputError(
+        f"gpus={list(gpus)} names a device that this process may not use: CUDA_VISIBLE_DEVICES or its like "
+        f"leaves it {len(visible)} ({', '.join(visible) or 'none'}), which count from 0"
+    )

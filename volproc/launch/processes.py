@@ -16,7 +16,9 @@ from volproc.launch.base import Ended, JobState, Launcher
 Process = subprocess.Popen[bytes]
 
 _GRACE_SECONDS = 3  # that processes get to end after a signal
-_SHELL_SIGNAL_OFFSET = 128  # a shell whose command died of a signal exits with this plus the signal's number
+SHELL_SIGNAL_OFFSET = 128  # a shell whose command died of a signal exits with this plus the signal's number
+# These come from outside a job. LSF sends the last two at its limits of time.
+KILLING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
 
 
 class ProcessLauncher(Launcher):
@@ -71,8 +73,8 @@ def _job_state(process: Process) -> JobState:
     status = process.poll()
     if status is None:
         return "running"
-    signal_number = -status if status < 0 else status - _SHELL_SIGNAL_OFFSET
-    if signal_number in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP):
+    signal_number = -status if status < 0 else status - SHELL_SIGNAL_OFFSET
+    if signal_number in KILLING_SIGNALS:
         return Ended(f"killed by {signal.Signals(signal_number).name}", killed=True)
     if status < 0:
         return Ended(f"crashed with signal {signal_number}", status=status)

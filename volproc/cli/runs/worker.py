@@ -28,7 +28,7 @@ _THREAD_VARIABLES = (
 @click.command()
 @click.argument("out", metavar="OUT")
 @click.option("--needs", type=click.Choice(["cpu", "gpu"]), help="The stages to serve.  [default: cpu]")
-@click.option("--threads", type=click.IntRange(1), help="[default: the cores of its Slurm job, else 1]")
+@click.option("--threads", type=click.IntRange(1), help="[default: the cores of its job, else 1]")
 @click.option("--wait", type=float, default=600, show_default=True, help="Seconds to wait for the run.")
 @click.option("--db", metavar="URL", help="The run's MongoDB, if this host knows it by another address.")
 @WORKDIR
@@ -47,7 +47,8 @@ def worker(
 ) -> None:
     """Join the run that is making an output, until it ends."""
     # Libraries read these variables once, so they are set before any is imported.
-    count = threads or os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("OMP_NUM_THREADS") or 1
+    cores_of_job = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("LSB_DJOB_NUMPROC")
+    count = threads or cores_of_job or os.environ.get("OMP_NUM_THREADS") or 1
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(count)), TOKIO_WORKER_THREADS="1")
     from volproc.engine.worker.process import Worker
     from volproc.engine.workfolder.folder import WorkFolder

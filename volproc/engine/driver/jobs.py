@@ -176,7 +176,7 @@ class JobSupervisor:
 
     def _show_reasons(self, states: list[JobState]) -> None:
         """Say why jobs wait, once for each reason."""
-        waiting = Counter(state for state in states if isinstance(state, Waiting))
+        waiting = Counter(state for state in states if isinstance(state, Waiting) and state.reason)
         for state, count in waiting.items():
             without_counts = re.sub(r"\d+", "", state.reason)
             if self._wanted_jobs and without_counts not in self._shown_reasons:

@@ -73,7 +73,25 @@ def pools_for(
     offered = Pools(_offered_pools(workers, stages))
     used_classes = {offered.class_of(stage) for stage in stages}
     used = {name: pool for name, pool in offered.by_class.items() if name in used_classes}
-    pools = Pools(_share_cores(used, stages))
+    return _checked(Pools(_share_cores(used, stages)), db, host, port)
+
+
+def one_of_each_class(workers: Workers, db: Database, host: str | None, port: int | None) -> Pools:
+    """Return a pool for each class of worker that a run could get, and check that their workers can start."""
+    if is_serial(workers):
+        raise InputError("workers=0 starts no worker; give at least 1")
+    given = _by_class(workers)
+    pools = {"cpu": _cpu_pool(given, default_count=1)}
+    gpu = _gpu_pool(given, is_needed=False)
+    if gpu is not None:
+        pools["gpu"] = gpu
+    elif isinstance(given.get("gpu"), numbers.Real):
+        raise InputError("GPU workers were asked for, but this machine shows no GPU")
+    return _checked(Pools(pools), db, host, port)
+
+
+def _checked(pools: Pools, db: Database, host: str | None, port: int | None) -> Pools:
+    """Check that the workers can start, and return the pools with the driver's address."""
     _check_ledger_is_reachable(pools, db, host)
     for pool in pools.by_class.values():
         if isinstance(pool, Launcher):
@@ -87,46 +105,57 @@ def pools_for(
 
 def _offered_pools(workers: Workers, stages: Sequence[Stage]) -> dict[str, Pool]:
     """Return a CPU pool, and a GPU pool if a stage wants one and the workers have GPUs."""
-    given: Mapping[str, Any] = workers if isinstance(workers, Mapping) else {"cpu": workers}
+    given = _by_class(workers)
     needing_gpu = [stage.name for stage in stages if stage.needs == "gpu"]
     wants_gpu = bool(needing_gpu) or any(stage.prefers_gpu for stage in stages)
-    cpu = given.get("cpu")
-    gpu = None
-    if wants_gpu and "gpu" in given:
-        gpu = _on_gpus(given["gpu"])
-        if gpu is None and not isinstance(given["gpu"], numbers.Real):
-            gpu = given["gpu"]  # a launcher that the user names for GPU stages is trusted to have GPUs
-    elif wants_gpu:
-        # Nothing tells whether the workers of a command, or external ones, have GPUs.
-        gpus_are_known = isinstance(cpu, Local | Batch | numbers.Real | None)
-        if needing_gpu or gpus_are_known:
-            gpu = _on_gpus(cpu)
-        if gpu is not None and isinstance(cpu, Local | Batch):
-            cpu = replace(cpu, gpus=None)
+    gpu = _gpu_pool(given, is_needed=bool(needing_gpu)) if wants_gpu else None
     if needing_gpu and gpu is None:
         raise InputError(
             f"stage {needing_gpu[0]} needs a GPU, but the workers have none; name them, as in "
             "vp.Local(1, gpus=[0]) or vp.Slurm(4, gpus=1), or run it on the CPU"
         )
-    if not isinstance(cpu, Launcher | External):
-        cpu = Local(_default_count(stages) if cpu is None else int(cpu))
+    cpu = _cpu_pool(given, _default_count(stages) if given.get("cpu") is None else 0)
     return {"cpu": cpu} if gpu is None else {"cpu": cpu, "gpu": gpu}
+
+
+def _by_class(workers: Workers) -> Mapping[str, Any]:
+    return workers if isinstance(workers, Mapping) else {"cpu": workers}
+
+
+def _cpu_pool(given: Mapping[str, Any], default_count: int) -> Pool:
+    pool = given.get("cpu")
+    if isinstance(pool, Launcher):
+        return pool.without_gpus()
+    if isinstance(pool, External):
+        return pool
+    return Local(default_count if pool is None else int(pool))
+
+
+def _gpu_pool(given: Mapping[str, Any], *, is_needed: bool) -> Pool | None:
+    """Return the workers that have GPUs, if there are any."""
+    if "gpu" in given:
+        pool = given["gpu"]
+        # A launcher that the user names for GPU stages is trusted to have GPUs.
+        return _on_gpus(pool) or (pool if isinstance(pool, Launcher | External) else None)
+    pool = given.get("cpu")
+    # Nothing tells whether the workers of a command, or external ones, have GPUs.
+    gpus_are_known = isinstance(pool, Local | Batch | numbers.Real | None)
+    return _on_gpus(pool) if is_needed or gpus_are_known else None
 
 
 def _on_gpus(pool: Any) -> Pool | None:
     """Return workers of the same kind as `pool` that have a GPU each, or None if there are no GPUs."""
     if isinstance(pool, Batch):
-        asks_for_gpus = pool.gpus or any("gpu" in flag for flag in pool.extra_flags())
-        return pool if asks_for_gpus else None
+        return pool if pool.asks_for_gpus() else None
     if isinstance(pool, Launcher | External) and not isinstance(pool, Local):
         return pool
     names_devices = isinstance(pool, Local) and pool.gpus is not None
-    devices = list(pool.gpus) if names_devices else local.devices()
-    if not devices:
+    gpus = list(pool.gpus if names_devices else range(len(local.devices())))
+    if not gpus:
         return None
     if not isinstance(pool, Local):
-        pool = Local(int(pool or len(devices)))
-    return replace(pool, n=min(pool.n, len(devices)), gpus=devices)
+        pool = Local(int(pool or len(gpus)))
+    return replace(pool, n=min(pool.n, len(gpus)), gpus=gpus)
 
 
 def _default_count(stages: Sequence[Stage]) -> int:

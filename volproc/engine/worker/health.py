@@ -103,7 +103,7 @@ class Health:
 
 def _device() -> str:
     """Return the id of this worker's GPU, as an administrator would know it."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES", "")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("ROCR_VISIBLE_DEVICES", ""))
     # Within a Slurm job, the devices may be numbered from 0 again.
     of_job = os.environ.get("SLURM_JOB_GPUS", "")
     has_all_of_job = visible and of_job and visible.count(",") == of_job.count(",")
