@@ -34,6 +34,7 @@ COMMANDS = {
     "status": "runs",
     "resume": "runs",
     "worker": "runs",
+    "doctor": "runs",
     "report": "checks",
     "clean": "runs",
     "demo": "operations",

@@ -17,10 +17,13 @@ _DB_HELP = "MongoDB, or sqlite.  [default: VOLPROC_DB, else sqlite]"
 DB = click.option("--db", metavar="URL", help=_DB_HELP)
 WORKDIR = click.option("--workdir", metavar="DIR", help="Where the work folder is, if not beside OUT.")
 
-_FLAGS = (
-    *WORKER_FLAGS,
+ADDRESS_FLAGS = (
     click.Option(["--host"], help="This machine's address, as workers dial it."),
     click.Option(["--port"], type=int, help="The port that workers dial, for a firewall.  [default: any]"),
+)
+_FLAGS = (
+    *WORKER_FLAGS,
+    *ADDRESS_FLAGS,
     click.Option(["--db"], metavar="URL", help=_DB_HELP),
     click.Option(["--workdir"], metavar="DIR", help="Put the work folder here, and not beside OUT."),
     click.Option(["--retries"], type=int, help="Further attempts at a block that raises.  [default: 2]"),

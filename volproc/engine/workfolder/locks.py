@@ -65,8 +65,11 @@ def last_holder(path: Path) -> Holder | None:
 def is_held(path: Path) -> bool:
     """Return whether a process holds the lock at `path`, on this host or on another."""
     holder = last_holder(path)
-    if holder is not None and holder.lives_on_another_host:
-        return True
+    return (holder is not None and holder.lives_on_another_host) or is_locked_here(path)
+
+
+def is_locked_here(path: Path) -> bool:
+    """Return whether the system of this host knows of a lock on `path`."""
     try:
         with open(path) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
