@@ -11,6 +11,7 @@ NAMES = [
     "pyramid",
     "resample",
     "stitch",
+    "mosaic_files",
     "fixed_cost",
     "scale",
     "input_check",
