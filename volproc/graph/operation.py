@@ -14,8 +14,10 @@ from volproc.graph import run_state
 from volproc.graph.lineage.reading import only_inputs_were_redone
 from volproc.graph.recipe.comparison import differences
 from volproc.graph.recipe.description import describe
+from volproc.graph.replay import Call
 from volproc.graph.result import KWARGS_PREFIX, Result
 from volproc.graph.stage import Stage
+from volproc.storage.conventions import CURRENT
 from volproc.storage.manifest import Manifest, Recipe
 from volproc.storage.output import Output
 
@@ -33,6 +35,13 @@ class Operation(ABC):
     name: str  # stored in the manifest
     # True for an operation that a run adds by itself. When it is stale, it is redone instead of refused.
     automatic = False
+    # True for an operation that must read its inputs as those that use its result do, such as a registration.
+    is_renewed_with_its_readers = False
+
+    # `replay` sets these three.
+    conventions = CURRENT  # the number of those that it follows
+    left_out: Sequence[str] = ()  # the corrections that it does without, if those are an earlier release's
+    built_by: tuple[Call, Result] | None = None  # the call that made it, and what that returned
 
     def __init__(self, outputs: Sequence[Output], inputs: Mapping[str, Result | None]) -> None:
         self.outputs = list(outputs)
@@ -216,7 +225,7 @@ class Operation(ABC):
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process has no access to the run's state, so it remembers its part of it."""
         manifest = None if self.manifest is None else replace(self.manifest, workdir=self.workdir)
-        return vars(self) | {"_finished_manifest": manifest, "_last_workdir": self.workdir}
+        return vars(self) | {"_finished_manifest": manifest, "_last_workdir": self.workdir, "built_by": None}
 
 
 def operation_of(result: Result) -> Operation | None:

@@ -67,5 +67,9 @@ class Result(ABC):
         """Return whether the stored result has changed since the current run began to use it."""
         return self.operation is not None and not self.operation.is_finished()
 
+    def become(self, other: Result) -> None:
+        """Turn into another result of the same kind, for everyone who holds this one. See `replay`."""
+        self.__dict__ = other.__dict__
+
     def __str__(self) -> str:
         return self.path or "the array"

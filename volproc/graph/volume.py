@@ -17,6 +17,7 @@ from volproc.errors import InputError
 from volproc.graph.indexing import split_index
 from volproc.graph.lineage.reading import warn_if_out_of_date
 from volproc.graph.origin import InputOrigin, Origin, OutputOrigin
+from volproc.graph.replay import reopenable
 from volproc.graph.result import Producer, Result
 from volproc.graph.view import View, ViewReader
 from volproc.storage.fs.file_state import Listing
@@ -266,6 +267,12 @@ class Volume(Result):
             return self.origin.changed()
         return super().changed()
 
+    def become(self, other: Result) -> None:
+        assert isinstance(other, Volume)
+        self.origin.__dict__ = other.origin.__dict__  # the views of this volume share its origin
+        self.level = other.level
+        self.views = other.views
+
     def _finished_reader(self) -> Reader:
         """Return a reader for the user. Raise if the volume is unfinished, and warn if it is out of date."""
         self.require_finished()
@@ -286,6 +293,7 @@ class Volume(Result):
             raise InputError(f"the extent of {self} is not known until its layout is computed: call vp.run")
 
 
+@reopenable
 def open(
     source: Any,
     *,
@@ -323,7 +331,7 @@ def open(
     unit : str, optional
         The unit of length. Sizes that the file gives in another unit are converted.
     labels : bool, optional
-        Whether the values are object ids.
+        Whether the values are object ids. If they are, a picture with a palette gives its indices.
     pattern : str, optional
         For a folder of blocks: a regular expression that finds each block's position in its name.
 
@@ -377,6 +385,14 @@ def open(
     if not view.options():
         return volume
     return Volume(volume.origin, volume.level, (*volume.views, view))
+
+
+@reopenable
+def open_ids(source: Any) -> Volume:
+    """Open labels or a mask. Unlike `open`, this takes a picture with a palette for its indices."""
+    if isinstance(source, str | os.PathLike):
+        return Volume(InputOrigin(open_levels(source, labels=True)))
+    return open(source)
 
 
 def derived_meta(meta: Meta, dtype: DTypeLike | None, channels: int | None, labels: bool | None) -> Meta:

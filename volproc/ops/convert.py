@@ -19,6 +19,7 @@ import numpy as np
 from volproc import checks
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid, default_block
+from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, open
 from volproc.ops.volume_operation import VolumeOperation
@@ -34,6 +35,7 @@ _BLOCK_VOXELS_AFTER_SPLIT = 2**24
 _SHORTEST_SIDES = {2: (512, 256), 3: (64, 32, 16)}
 
 
+@as_begun
 def convert(
     source: Any,
     out: str | os.PathLike[str],

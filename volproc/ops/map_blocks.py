@@ -22,8 +22,9 @@ from numpy.typing import DTypeLike, NDArray
 from volproc import checks
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
+from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
-from volproc.graph.volume import Volume, derived_meta, open
+from volproc.graph.volume import Volume, derived_meta, open, open_ids
 from volproc.ops.mask import Mask, mask_notes, surveyed
 from volproc.ops.user_function import UserFunction
 from volproc.ops.volume_operation import VolumeOperation, grid_for
@@ -31,6 +32,7 @@ from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 
 
+@as_begun
 def map_blocks(
     source: Any,
     out: str | os.PathLike[str],
@@ -109,7 +111,7 @@ def map_blocks(
         block=block,
         dtype=dtype,
         channels=channels,
-        mask=None if mask is None else open(mask),
+        mask=None if mask is None else open_ids(mask),
         needs=needs,
         version=version,
     )

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from volproc.errors import InputError
+from volproc.storage.conventions import CURRENT, FIRST
 from volproc.version import VERSION
 
 FORMAT = 1
@@ -45,6 +46,7 @@ class Manifest:
     position: int = 0  # the place of this output among those of its operation
     void: bool = False  # true while what is stored is being deleted, to make way for a new output
     volproc: str = VERSION
+    conventions: int = CURRENT  # by which its inputs are read; see `storage.conventions`
 
     @classmethod
     def from_json(cls, stored: Any, path: str | None) -> Manifest:
@@ -52,6 +54,11 @@ class Manifest:
         if not isinstance(stored, dict) or not _REQUIRED_KEYS.issubset(stored):
             raise InputError(f"the volproc manifest of {path} is damaged; delete the output to start over")
         require_format(stored["format"], FORMAT, f"the manifest of {path}")
+        stored = {"conventions": FIRST} | stored  # release 0.1.0 does not state them
+        if stored["conventions"] not in (FIRST, CURRENT):
+            raise InputError(
+                f"{path} was begun by a later release, whose conventions differ: upgrade volproc"
+            )
         known = [each.name for each in fields(cls) if each.name in stored]
         return cls(**{name: stored[name] for name in known})
 

@@ -29,7 +29,8 @@ class Storage:
         The shape of a shard, which is one file of many chunks, given like `chunks`. By default there are no
         shards. Only "ome-zarr-0.5" and "zarr" can have them.
     codec : {"blosc", "zstd", "gzip", "none"}, optional
-        The compression. The default is "blosc" for images, "zstd" for labels and "gzip" for N5.
+        The compression. The default is "blosc" for images, "gzip" for N5, and for labels "zstd", but "blosc"
+        in Zarr 2.
 
     Examples
     --------

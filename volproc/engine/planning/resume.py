@@ -12,7 +12,7 @@ from volproc.engine.planning.dag import check_limits, named_operations
 from volproc.engine.workfolder import ledgers
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.errors import InputError, StaleOutput
-from volproc.graph import run_state
+from volproc.graph import replay, run_state
 from volproc.graph.lineage import files
 from volproc.graph.lineage.versions import listed_input_ids
 from volproc.graph.operation import Operation
@@ -46,6 +46,7 @@ class Policy:
                     f"workdir must be the path of a folder that all workers can reach, not {workdir!r}"
                 )
             workdir = os.path.abspath(os.path.expanduser(workdir))
+        replay.follow_beginnings(named_operations(results), workdir, bool(overwrite))
         return cls(
             named=named_operations(results),
             db=ledgers.database(db),
@@ -101,6 +102,7 @@ def decide(operation: Operation, policy: Policy) -> Decision:
     stored, workdir = _find_stored(operation, policy.workdir)
     input_paths = {name: result.path for name, result in operation.inputs.items()}
     manifest = Manifest(operation.name, inputs=input_paths, made_at=operation.path, workdir=workdir)
+    manifest = replace(manifest, conventions=operation.conventions)
     operation.remember_workdir(workdir)
     state.workdirs[operation] = workdir
     state.manifests[operation] = manifest
@@ -203,7 +205,9 @@ def _compare(decision: Decision, stored: Manifest, policy: Policy) -> Decision:
     if changes and policy.on_change == "keep":
         if new.recipe is None or _block_geometry(stored.recipe or {}) != _block_geometry(new.recipe):
             raise _stale(path, changes, "Blocks cannot be kept across this change: use overwrite=True")
-        stored = replace(stored, recipe=new.recipe, kept=[*stored.kept, *changes])
+        stored = replace(
+            stored, recipe=new.recipe, conventions=new.conventions, kept=[*stored.kept, *changes]
+        )
         stored = _with_inputs_of(new, stored)
         decision.notes.append(
             f"{path} keeps blocks that were made by another recipe: {listed(changes, '; ')}"

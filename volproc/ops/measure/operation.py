@@ -15,8 +15,9 @@ from volproc.errors import InputError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid, default_block
 from volproc.graph.operation import Operation
+from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
-from volproc.graph.volume import Volume, open
+from volproc.graph.volume import Volume, open, open_ids
 from volproc.ledger import BlockRecord
 from volproc.ops.measure.columns import channel_suffixes, empty_tally, table_columns
 from volproc.ops.measure.table import Table, table_output, write_table
@@ -28,6 +29,7 @@ _MAX_SHIFT = 0.1  # voxels between labels and intensity, anywhere in the volume;
 _SAMPLE_SIDE = 64  # voxels along each axis of the sample that is checked if the labels are floats
 
 
+@as_begun
 def measure(
     labels: Any, out: str | os.PathLike[str], *, intensity: Any = None, block: checks.PerAxis | None = None
 ) -> Table:
@@ -65,7 +67,7 @@ def measure(
     0      1         0.5            15.0
     1      2         1.5             5.5
     """
-    labels = open(labels)
+    labels = open_ids(labels)
     if intensity is not None:
         intensity = open(intensity)
     if block is not None:

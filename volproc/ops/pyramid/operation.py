@@ -14,6 +14,7 @@ from volproc.errors import InputError
 from volproc.graph.grid import default_block
 from volproc.graph.operation import Operation
 from volproc.graph.origin import OutputOrigin
+from volproc.graph.replay import as_begun
 from volproc.graph.stage import Stage
 from volproc.graph.volume import Volume, open
 from volproc.ops.pyramid.add_levels import AddLevels
@@ -33,6 +34,7 @@ _MAX_SLAB_BYTES = 4 * _SLAB_BYTES  # the limit if the source's own chunks are th
 _MAX_QUIET_DECODES = 4  # if each chunk of the source is decoded more often, the plan advises another way
 
 
+@as_begun
 def pyramid(
     source: Any,
     out: str | os.PathLike[str] | None = None,

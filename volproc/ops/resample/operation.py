@@ -17,6 +17,7 @@ from volproc.algorithms.casting import cast_exactly
 from volproc.algorithms.resampling.resampler import AVERAGING, MAX_READ_VOXELS
 from volproc.errors import InputError, VolprocError
 from volproc.graph.grid import Grid, default_block
+from volproc.graph.replay import as_begun
 from volproc.graph.stage import Stage
 from volproc.graph.volume import Volume, open
 from volproc.ops.resample.stage import ResampleStage
@@ -30,6 +31,7 @@ METHODS = ("nearest", "linear", "mean", "mode")
 _MIN_BLOCK_VOXELS = 32**3  # of a default block
 
 
+@as_begun
 def resample(
     source: Any,
     out: str | os.PathLike[str],

@@ -12,6 +12,7 @@ import numpy as np
 from volproc import checks
 from volproc.errors import InputError
 from volproc.graph.grid import Grid
+from volproc.graph.replay import as_begun
 from volproc.graph.stage import RESOURCES, Stage
 from volproc.graph.volume import Volume
 from volproc.ops.mask import mask_notes
@@ -32,6 +33,7 @@ from volproc.text import counted
 MAX_OVERSIZED_FRACTION = 0.05  # the user is warned if more of the objects are too large for the halo
 
 
+@as_begun
 def segment(
     source: Any,
     out: str | os.PathLike[str],

@@ -14,7 +14,7 @@ from volproc import checks
 from volproc.algorithms.boxes import box_of
 from volproc.errors import InputError, VolprocError
 from volproc.graph.block import read_region
-from volproc.graph.volume import Volume, open
+from volproc.graph.volume import Volume, open, open_ids
 from volproc.ops.mask import Mask
 from volproc.ops.segment.merging import MergeRules
 from volproc.ops.segment.models.base import LabelFunction, Model, ModelContext
@@ -41,7 +41,7 @@ class Segmenter:
         version: object = None,
     ) -> None:
         self.source = open(source)
-        self.mask = None if mask is None else open(mask)
+        self.mask = None if mask is None else open_ids(mask)
         self.model = model if isinstance(model, Model) else FunctionModel(model, version)
         self.preprocess = _check_preprocess(preprocess)
         self.version = version

@@ -15,7 +15,7 @@ To write one, the engine calls these methods of `image_output.ImageOutput`:
 2. `fit` chooses chunks that no two blocks share, with the help of `chunking`.
 3. `write_manifest` marks the output as begun. `manifests` says where that is kept.
 4. `create_level` makes an empty array, and `open_level` returns an `array_writer.ArrayWriter` for it.
-5. `publish` writes the metadata by which viewers find the levels.
+5. `publish` writes the metadata by which viewers find the levels, with ranges from `display`.
 
 `added_levels.AddedLevels` does the same for levels that are added to an existing image.
 `deleting` decides what may be deleted when an output is replaced.

@@ -21,7 +21,7 @@ from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
 from volproc.storage.output import Output
 from volproc.storage.zarr_n5 import containers, deleting, images, nodes
-from volproc.storage.zarr_n5.array_writer import ArrayWriter, level_node
+from volproc.storage.zarr_n5.array_writer import ArrayWriter, default_codec, level_node
 from volproc.storage.zarr_n5.manifests import (
     LEVELS_MANIFEST_KEY,
     MANIFEST_KEY,
@@ -236,7 +236,8 @@ class AddedLevels(Output):
         """Return the node of a new level, which names its axes and its place as the array `finest` does."""
         assert finest.array is not None
         has_parent_image = containers.image_above(self.path, self.container) is not None
-        array = level_node(f"{self.path}/{name}", self.kind, meta, self.codec, as_bytes=has_parent_image)
+        codec = self.codec or default_codec(self.kind, meta, self.read_manifest())
+        array = level_node(f"{self.path}/{name}", self.kind, meta, codec, as_bytes=has_parent_image)
         if array.array and finest.array.get("dimension_names"):
             array.array["dimension_names"] = finest.array["dimension_names"]
 

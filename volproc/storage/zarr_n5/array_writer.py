@@ -16,8 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volproc.algorithms.boxes import Box
+from volproc.storage.conventions import FIRST
 from volproc.storage.file_metadata import ArrayLayout
 from volproc.storage.fs import kvstore, outages, paths
+from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
 from volproc.storage.zarr_n5 import nodes
 from volproc.storage.zarr_n5.array_reader import ChunkedReader
@@ -59,7 +61,7 @@ class ArrayWriter(ChunkedReader):
         """Yield the number of each file in a box, and whether writing `data` there must leave that file."""
         for position in self._positions_within(index):
             within_data = []
-            for at, length, part in zip(position, self._file_shape, index, strict=True):
+            for at, length, part in zip(position, self.file_shape, index, strict=True):
                 begin = at * length - part.start
                 within_data.append(slice(begin, begin + length))
             voxels = data[tuple(within_data)]
@@ -68,20 +70,20 @@ class ArrayWriter(ChunkedReader):
     @outages.waits
     def stored_files(self) -> NDArray[np.bool_]:
         """Return for each file number whether the file exists. No worker may be writing."""
-        stored = np.zeros(math.prod(self._file_counts), bool)
-        ndim = len(self._file_counts)
+        stored = np.zeros(math.prod(self.file_counts), bool)
+        ndim = len(self.file_counts)
         for names in _numbered_files(f"{self.location}/{self._key_prefix}".rstrip("/"), ndim):
             position = [int(name) for name in names]
             if self.kind == "n5":
                 position.reverse()
-            if all(at < count for at, count in zip(position, self._file_counts, strict=True)):
+            if all(at < count for at, count in zip(position, self.file_counts, strict=True)):
                 stored[self._number(position)] = True
         return stored
 
     @outages.waits
     def has_files(self, numbers: Iterable[int]) -> bool:
         """Return whether the files with these numbers exist. It suits a few files only."""
-        keys = [self._key(np.unravel_index(number, self._file_counts)) for number in numbers]
+        keys = [self._key(np.unravel_index(number, self.file_counts)) for number in numbers]
         if not paths.is_remote(self.location):
             return all(os.path.exists(f"{self.location}/{key}") for key in keys)
         with paths.reaching("list", self.location) as store:
@@ -119,14 +121,15 @@ class ArrayWriter(ChunkedReader):
             view.write(data, can_reference_source_data_indefinitely=True).result()
 
     @cached_property
-    def _file_shape(self) -> tuple[int, ...]:
+    def file_shape(self) -> tuple[int, ...]:
+        """The voxels of a file along each axis."""
         layout = _layout_for(self.meta)
         return layout.shards or layout.chunks or ()
 
     @cached_property
-    def _file_counts(self) -> tuple[int, ...]:
+    def file_counts(self) -> tuple[int, ...]:
         """The number of files along each axis."""
-        sizes = zip(self.meta.shape, self._file_shape, strict=True)
+        sizes = zip(self.meta.shape, self.file_shape, strict=True)
         return tuple(math.ceil(array_length / file_length) for array_length, file_length in sizes)
 
     @property
@@ -140,14 +143,14 @@ class ArrayWriter(ChunkedReader):
 
     def _number(self, position: Sequence[int]) -> int:
         number = 0
-        for at, count in zip(position, self._file_counts, strict=True):
+        for at, count in zip(position, self.file_counts, strict=True):
             number = number * count + at
         return number
 
     def _positions_within(self, index: Box) -> Iterator[tuple[int, ...]]:
         """Return the positions in the grid of the files that lie wholly within a box."""
         ranges = []
-        for part, file_length, array_length in zip(index, self._file_shape, self.meta.shape, strict=True):
+        for part, file_length, array_length in zip(index, self.file_shape, self.meta.shape, strict=True):
             first = math.ceil(part.start / file_length)
             # At the end of the array, the last file counts although it is not full.
             at_the_end = part.stop == array_length
@@ -183,7 +186,7 @@ def _numbered_files(folder: str, depth: int) -> Iterator[list[str]]:
                 yield [name, *inner_names]
 
 
-def level_node(path: str, kind: str, meta: Meta, codec: str | None = None, *, as_bytes: bool = False) -> Node:
+def level_node(path: str, kind: str, meta: Meta, codec: str, *, as_bytes: bool = False) -> Node:
     """Return the metadata and attributes of a new array for one level. Nothing is written.
 
     With `as_bytes`, bool is stored as uint8. In N5 it always is.
@@ -191,18 +194,28 @@ def level_node(path: str, kind: str, meta: Meta, codec: str | None = None, *, as
     layout = _layout_for(meta)
     if meta.dtype == bool and (as_bytes or kind == "n5"):
         layout = replace(layout, dtype=np.dtype("uint8"))
-    metadata = arrays.new_metadata(kind, layout, codec or _default_codec(kind, meta))
+    metadata = arrays.new_metadata(kind, layout, codec)
     if kind == "zarr3":
         metadata["dimension_names"] = list(meta.axes)
     attributes = dialects.placing_attributes(meta, kind) | {extras.KEY: extras.to_json(meta)}
     return Node(path, kind, attributes, metadata)
 
 
-def _default_codec(kind: str, meta: Meta) -> str:
+def suits_bio_formats(kind: str, manifest: Manifest | None) -> bool:
+    """Return whether an output's arrays must all be blosc, unless the user has chosen a codec.
+
+    Bio-Formats (QuPath, OMERO) opens every array of a Zarr 2 store, and knows only blosc and zlib. An output
+    that release 0.1.0 began keeps the codecs that it would have had.
+    """
+    return kind == "zarr2" and (manifest is None or manifest.conventions != FIRST)
+
+
+def default_codec(kind: str, meta: Meta, manifest: Manifest | None) -> str:
+    """Return the codec of a level of the output that has `manifest`."""
     if kind == "n5":
         return "gzip"  # N5 readers need plug-ins for all the others
     # Blosc shuffles bytes, which helps with images, but breaks up the runs of equal ids in labels.
-    return "zstd" if meta.is_labels else "blosc"
+    return "zstd" if meta.is_labels and not suits_bio_formats(kind, manifest) else "blosc"
 
 
 def _layout_for(meta: Meta) -> ArrayLayout:

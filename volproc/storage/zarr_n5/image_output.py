@@ -17,11 +17,11 @@ from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 from volproc.storage.output import Output
-from volproc.storage.zarr_n5 import chunking, containers, deleting, images, nodes, tables
+from volproc.storage.zarr_n5 import chunking, containers, deleting, display, images, nodes, tables
 from volproc.storage.zarr_n5.added_levels import AddedLevels
-from volproc.storage.zarr_n5.array_writer import ArrayWriter, level_node
+from volproc.storage.zarr_n5.array_writer import ArrayWriter, default_codec, level_node, suits_bio_formats
 from volproc.storage.zarr_n5.manifests import LEVELS_MANIFEST_KEY, MANIFEST_KEY, without_progress
-from volproc.storage.zarr_n5.metadata import dialects, ome
+from volproc.storage.zarr_n5.metadata import dialects, extras, ome
 from volproc.storage.zarr_n5.nodes import Json, Node
 from volproc.text import listed
 
@@ -170,7 +170,8 @@ class ImageOutput(Output):
     def create_level(self, level: int, meta: Meta) -> None:
         """Create the array of a level, empty, in place of any earlier one."""
         has_parent_image = self._parent_image() is not None  # OME's labels are integers, and never bool
-        array = level_node(self.level_path(level), self.kind, meta, self.codec, as_bytes=has_parent_image)
+        codec = self.codec or default_codec(self.kind, meta, self.read_manifest())
+        array = level_node(self.level_path(level), self.kind, meta, codec, as_bytes=has_parent_image)
         if self._node() is None:
             self._store_manifest(None)  # creates the output's group, and those above it
         if not self.bare:
@@ -200,14 +201,18 @@ class ImageOutput(Output):
         if not self.bare:
             names = [paths.name(self.level_path(level)) for level in range(len(metas))]
             has_parent_image = self._parent_image() is not None
-            attributes = ome.image_attributes(metas, names, self.kind, has_parent_image=has_parent_image)
+            windows = self._choose_windows(metas[0])
+            attributes = ome.image_attributes(
+                metas, names, self.kind, windows, has_parent_image=has_parent_image
+            )
             nodes.update_ome(self.path, self.kind, attributes)
             self._list_in_parent_image(listed=True)
         containers.refresh_consolidated(self.path, self.container)
 
     def write_table(self, name: str, table: NDArray[Any]) -> None:
-        """Keep an array of integers with the output."""
-        tables.write(self.path, self.kind, name, table)
+        """Keep an array of numbers with the output."""
+        codec = "blosc" if suits_bio_formats(self.kind, self.read_manifest()) else "gzip"
+        tables.write(self.path, self.kind, name, table, codec)
 
     def read_table(self, name: str) -> NDArray[Any] | None:
         """Return an array that `write_table` stored, or None if there is none."""
@@ -299,6 +304,15 @@ class ImageOutput(Output):
         return None
 
     # Shared steps.
+
+    def _choose_windows(self, finest: Meta) -> list[Json | None]:
+        """Return display ranges from the voxels, and note with level 0 that they are not the user's."""
+        windows = display.data_windows(self.open_level(0, finest))
+        if any(windows):
+            nodes.update_attributes(
+                self.level_path(0), self.kind, {extras.KEY: extras.to_json(finest, windows)}
+            )
+        return windows
 
     def _node(self) -> Node | None:
         return nodes.read_node(self.path, self.kind)

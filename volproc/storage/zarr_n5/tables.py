@@ -1,4 +1,4 @@
-"""Arrays of integers that are kept with an output, such as the bounding boxes of its objects.
+"""Arrays of numbers that are kept with an output, such as the bounding boxes of its objects.
 
 Each is an ordinary array in a group inside the output, so any Zarr or N5 reader can list and read it.
 """
@@ -22,14 +22,14 @@ _ROWS_PER_CHUNK = 2**18
 
 
 @outages.waits
-def write(output_path: str, kind: str, name: str, table: NDArray[Any]) -> None:
+def write(output_path: str, kind: str, name: str, table: NDArray[Any], codec: str) -> None:
     """Store a table, in place of any earlier one of that name."""
     path = f"{output_path}/{TABLES_GROUP}/{name}"
     rows_per_chunk = max(min(len(table), _ROWS_PER_CHUNK), 1)
     layout = ArrayLayout(table.shape, table.dtype, chunks=(rows_per_chunk, *table.shape[1:]))
 
     nodes.update_attributes(f"{output_path}/{TABLES_GROUP}", kind, {})  # creates the group if it is missing
-    replace_with_empty_array(Node(path, kind, {}, arrays.new_metadata(kind, layout, "gzip")))
+    replace_with_empty_array(Node(path, kind, {}, arrays.new_metadata(kind, layout, codec)))
     try:
         kvstore.open_array(path, kind).write(table).result()
     except ValueError as error:

@@ -6,6 +6,7 @@ wins, since that is what users and other programs edit.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,8 +20,12 @@ KEY = "volproc_meta"
 FORMAT = 1
 
 
-def to_json(meta: Meta) -> Json:
-    """Return the value of the attribute `KEY` for the array of a level."""
+def to_json(meta: Meta, windows: Sequence[Json | None] = ()) -> Json:
+    """Return the value of the attribute `KEY` for the array of a level.
+
+    `windows` are display ranges that volproc chose. They suit only these voxels, so no result gets them.
+    """
+    chosen = {"windows": list(windows)} if windows else {}
     return {
         "format": FORMAT,
         "shape": list(meta.shape),
@@ -32,6 +37,7 @@ def to_json(meta: Meta) -> Json:
         "channels": None if meta.channels is None else list(meta.channels),
         "time_step": meta.time_step,
         "time_unit": meta.time_unit,
+        **chosen,
     }
 
 
@@ -58,6 +64,6 @@ def restored(meta: Meta, array: Node, *, has_ome: bool) -> Meta:
     # OME's channels have defaults filled in. Unless they were edited since, the channels as given are used.
     channels = extras["channels"]
     as_written = replace(meta, channels=tuple(channels) if channels else None)
-    if not has_ome or ome.omero_channels(as_written) == list(meta.channels or ()):
+    if not has_ome or ome.omero_channels(as_written, extras.get("windows", ())) == list(meta.channels or ()):
         meta = as_written
     return replace(meta, labels=meta.labels or extras["labels"])

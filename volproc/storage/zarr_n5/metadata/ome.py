@@ -70,11 +70,17 @@ def stated_by(group: Node, level: int, array: Node) -> FileMetadata:
 
 
 def image_attributes(
-    metas: Sequence[Meta], names: Sequence[str], kind: str, *, has_parent_image: bool
+    metas: Sequence[Meta],
+    names: Sequence[str],
+    kind: str,
+    windows: Sequence[Json | None],
+    *,
+    has_parent_image: bool,
 ) -> Json:
     """Return the OME keys of an image with these levels. A key that does not apply has the value None.
 
-    `has_parent_image` says that the image lies in the group "labels" of another image.
+    `windows` is as for `omero_channels`. `has_parent_image` says that the image lies in the group "labels" of
+    another image.
     """
     finest = metas[0]
     version: Json = {} if kind == "zarr3" else {"version": "0.4"}  # 0.5 states it once, above all keys
@@ -89,12 +95,15 @@ def image_attributes(
     elif finest.labels and finest.dtype.kind in "iu":
         attributes["image-label"] = version
     if finest.channels:
-        attributes["omero"] = version | {"channels": omero_channels(finest)}
+        attributes["omero"] = version | {"channels": omero_channels(finest, windows)}
     return attributes
 
 
-def omero_channels(meta: Meta) -> list[Json]:
-    """Return the display settings of the channels, each with the colour and window that OME demands."""
+def omero_channels(meta: Meta, windows: Sequence[Json | None] = ()) -> list[Json]:
+    """Return the display settings of the channels, each with the colour and window that OME demands.
+
+    `windows` has the display ranges that were chosen from the voxels, for the channels that state none.
+    """
     if meta.dtype.kind in "iu":
         low = int(np.iinfo(meta.dtype).min)
         high = int(np.iinfo(meta.dtype).max)
@@ -107,6 +116,8 @@ def omero_channels(meta: Meta) -> list[Json]:
             colour = _DEFAULT_COLOURS[number % len(_DEFAULT_COLOURS)] if meta.n_channels > 1 else _WHITE
         given_window = channel.get("window") or {}
         window = {"min": low, "max": high, "start": low, "end": high}
+        if number < len(windows):
+            window |= windows[number] or {}
         window |= {key: value for key, value in given_window.items() if value is not None}
         channels.append({"active": True} | channel | {"color": colour, "window": window})
     return channels
