@@ -42,8 +42,8 @@ def to_world(tile, points):
         world[:, axis] += amplitude * np.sin(points @ wavevector + phase)
     if "lens" in tile:
         strength, centre = tile["lens"]
-        radial = (points - centre) / np.linalg.norm(centre)
-        world += strength * radial * np.square(radial).sum(1, keepdims=True)
+        radial = (points[:, -2:] - centre) / np.linalg.norm(centre)
+        world[:, -2:] += strength * radial * np.square(radial).sum(1, keepdims=True)
     return world
 
 
@@ -134,6 +134,59 @@ def through_a_lens(scene, seed=0, grid=(2, 2), shape=(600, 800), overlap=0.15, s
             saved, "JPEG", quality=80
         )
         arrays.append(np.moveaxis(np.asarray(Image.open(saved)), -1, 0))
+        tiles.append(tile)
+    return arrays, {"shape": list(shape), "tiles": tiles}
+
+
+def shaded(
+    seed=0,
+    kind="texture",
+    grid=(2, 2),
+    shape=(128, 160),
+    overlap=0.1,
+    falloff=0.13,
+    gains=0.0,
+    off_centre=0.0,
+):
+    """Return tiles at whole voxels with vignetting and an offset of 100, their corners, and the true field.
+
+    The field falls by `falloff` towards the corners, and the tiles' gains differ by up to `gains`.
+    """
+    rng = np.random.default_rng(seed)
+    step = np.round(np.multiply(shape[-2:], 1 - overlap)).astype(int)
+    corners = [(0, *(step * cell))[-len(shape) :] for cell in np.ndindex(*grid)]
+    scene = specimen(kind, tuple(np.add(corners[-1], shape)), rng)
+    centre = (np.array(shape[-2:]) - 1) / 2
+    radial = (np.indices(shape[-2:]).T - centre * (1 + off_centre * rng.uniform(-1, 1, 2))).T
+    field = 1 - falloff * np.square(radial).sum(0) / np.square(centre).sum()
+    field /= field.mean()
+    arrays = []
+    for corner in corners:
+        light = scene[tuple(map(slice, corner, np.add(corner, shape)))] * 1000 + 10
+        detected = rng.poisson(light * field * rng.uniform(1 - gains, 1 + gains))
+        arrays.append((detected + rng.normal(100, 3, shape)).round().astype(np.uint16))
+    return arrays, corners, field
+
+
+def distorted(seed=0, grid=(2, 2), shape=(256, 256), overlap=0.1, barrel=0.01, kind="texture"):
+    """Return noisy tiles whose corners a lens has moved by the fraction `barrel`, and their truth."""
+    rng = np.random.default_rng(seed)
+    ndim, step, pad = len(shape), np.round(np.multiply(shape, 1 - overlap)), 24
+    extent = step * (0, grid[0] - 1, grid[1] - 1)[-ndim:] + shape + 2 * pad
+    spline = ndimage.spline_filter(specimen(kind, tuple(extent.astype(int)), rng), 3, np.float32)
+    points, centre = np.indices(shape, float).reshape(ndim, -1).T, (np.subtract(shape[-2:], 1) / 2).tolist()
+    arrays, tiles = [], []
+    for cell in np.ndindex(*grid):
+        nominal = step * (0, *cell)[-ndim:]
+        lens = [barrel * np.linalg.norm(centre), centre]
+        tile = {
+            "nominal": nominal.tolist(),
+            "position": nominal + rng.uniform(-3, 3, ndim),
+            "warp": [],
+            "lens": lens,
+        }
+        light = ndimage.map_coordinates(spline, to_world(tile, points).T + pad, prefilter=False).clip(0)
+        arrays.append((rng.poisson(light * 200 + 10) + 100).astype(np.uint16).reshape(shape))
         tiles.append(tile)
     return arrays, {"shape": list(shape), "tiles": tiles}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -127,6 +128,19 @@ def _caption(axes: str, roi: Roi) -> str:
     for axis, begin, end in zip(axes, roi.begin, roi.end, strict=True):
         parts.append(f"{axis} {begin}:{end}" if end > begin + 1 else f"{axis} {begin}")
     return ", ".join(parts)
+
+
+def flat_fields(fields: NDArray[Any], channels: Sequence[dict[str, Any]] | None) -> dict[str, str]:
+    """Return by caption a picture of each channel's field, from black at its lowest to white."""
+    pictures = {}
+    for number, field in enumerate(fields):
+        label = channels[number].get("label") if channels else None
+        name = f"channel {number} ({label})" if label else f"channel {number}"
+        shades = (field - field.min()) / np.ptp(field) if np.ptp(field) else np.full(field.shape, 0.5)
+        size = np.maximum(np.array(field.shape[::-1]) * _MAP_PIXELS // max(field.shape), 1)
+        picture = Image.fromarray((255 * shades).astype(np.uint8)).resize(tuple(size.tolist()))
+        pictures[f"{name}: {field.min():.2f} to {field.max():.2f}"] = data_url(picture)
+    return pictures
 
 
 def histogram(sizes: NDArray[Any]) -> dict[str, Any]:

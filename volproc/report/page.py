@@ -22,6 +22,7 @@ from volproc.errors import InputError, VolprocError
 from volproc.graph.lineage.walk import lineage_of, out_of_date_message, redone_inputs
 from volproc.graph.volume import Volume, open
 from volproc.ops.stitch.layout import Layout
+from volproc.ops.stitch.shading.stages import FIELD_TABLE
 from volproc.report import figures
 from volproc.storage.fs.atomic import read_json, write_bytes
 from volproc.storage.zarr_n5.image_output import ImageOutput
@@ -98,6 +99,7 @@ def _section(location: Location, db: str | None, load_plan: PlanLoader) -> dict[
         "sizes": part("sizes", _object_sizes),
         "audit": part("audit", _last_audit),
         "layout": part("layout", _layout_picture),
+        "fields": part("fields", _flat_fields),
         "missing": missing,
     }
 
@@ -147,6 +149,14 @@ def _last_audit(location: Location) -> dict[str, Any] | None:
     if audit and audit.get("output") == location.manifest.identity():
         return audit
     return None
+
+
+def _flat_fields(location: Location) -> dict[str, str] | None:
+    """Return by caption a picture of the shading that was taken out of each channel of a fused volume."""
+    if location.manifest.operation != "fuse":
+        return None
+    fields = ImageOutput.at(location.path).read_table(FIELD_TABLE)
+    return None if fields is None else figures.flat_fields(fields, open(location.path).meta.channels)
 
 
 def _layout_picture(location: Location) -> str | None:

@@ -8,8 +8,10 @@ microscope's stage put a tile. A *link* is a pair of overlapping tiles, with the
    refines it with `patches`. `confidence` says how far the resulting `Match` can be believed.
 3. `solve.solve_positions` places all tiles at once, and drops the links that the others contradict.
 4. `pairs.match_overlap` measures the displacements of small patches in each overlap, with `patches`.
-5. `elastic.fit_meshes` fits a smooth mesh to each tile, which brings the matched patches together.
-6. `blending.blend_tiles` computes a block of the fused volume from the placed and warped tiles.
+5. `lens.fit_lens` finds the distortion that all tiles share, and `elastic.fit_meshes` adds a smooth mesh for
+   each tile, which brings the matched patches together.
+6. `shading.fit_field` estimates the shading from the overlaps, if that is asked for.
+7. `blending.blend_tiles` computes a block of the fused volume from the placed and warped tiles.
 
 Several steps use `sampling` (binning and interpolation), `warping` (meshes, and sampling through them)
 and `kernels` (the compiled loops).

@@ -13,9 +13,11 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
+from volproc.algorithms.stitching.lens import Lens
 from volproc.algorithms.stitching.patches import Patches
 from volproc.algorithms.stitching.sampling import Array
-from volproc.algorithms.stitching.warping import node_counts, node_weights
+from volproc.algorithms.stitching.solve import connected_groups, fit_moves, group_means
+from volproc.algorithms.stitching.warping import node_counts, node_points, node_weights
 
 # What is expected of a warp, in voxels.
 _USUAL_BEND = 0.15  # its second differences between nodes
@@ -26,6 +28,7 @@ _HELD_OUT_FRACTION = 0.2
 _MIN_HELD_OUT = 8  # patches
 _SOFTENING = 8  # each softer fit divides the stiffness by this
 _MAX_SOFTENINGS = 3
+_REWEIGHTING_STEPS = 4
 _NO_PROGRESS = 0.95  # a fit that leaves more than this fraction of the error is not pursued
 
 # Meshes are kept if they leave at most this fraction of the error, and remove at least this many voxels of
@@ -41,11 +44,13 @@ def fit_meshes(
     spacing: Array,
     *,
     always_keep: bool,
+    lens: Lens | None = None,
 ) -> tuple[dict[int, Array], float | None, float | None]:
     """Fit a mesh to each tile, with nodes at most `spacing` apart.
 
     Each of `matches` is a pair of tiles, and patches that lead from points of the first to the second.
     Unless `always_keep`, the meshes are kept only if they clearly help patches that the fit has not seen.
+    A `lens` is kept in any case. It goes into every mesh, and only the gaps that it leaves are fitted.
 
     Returns
     -------
@@ -61,19 +66,25 @@ def fit_meshes(
     held_out = np.random.default_rng(0).random(n_patches) < _HELD_OUT_FRACTION
     nodes = np.zeros((problem.first_nodes[-1], shapes.shape[1]))
 
-    rigid_error = elastic_error = None
+    can_validate = held_out.sum() >= _MIN_HELD_OUT
+    rigid_error = problem.median_gap(nodes, held_out) if can_validate else None
+    lens_nodes = np.zeros_like(nodes) if lens is None else problem.take_out(lens)
+
+    elastic_error = None
     helps = False
-    if held_out.sum() >= _MIN_HELD_OUT:
-        rigid_error = problem.median_gap(nodes, held_out)
-        if rigid_error > _MIN_GAIN:
-            nodes, elastic_error = _cross_validate(problem, nodes, held_out, rigid_error)
-            helps = elastic_error < min(_MAX_ERROR_LEFT * rigid_error, rigid_error - _MIN_GAIN)
+    if can_validate:
+        error_before = problem.median_gap(nodes, held_out)
+        if error_before > _MIN_GAIN:
+            nodes, elastic_error = _cross_validate(problem, nodes, held_out, error_before)
+            helps = elastic_error < min(_MAX_ERROR_LEFT * error_before, error_before - _MIN_GAIN)
+        if lens is not None and (elastic_error is None or not (always_keep or helps)):
+            elastic_error = error_before
     if not (always_keep or helps):
-        return {}, rigid_error, elastic_error
+        return problem.meshes(lens_nodes), rigid_error, elastic_error
 
     for iterations in (40, 120):  # the patches are weighted anew between the two
         nodes = problem.fit(nodes, np.ones(n_patches, bool), iterations)
-    return problem.meshes(nodes), rigid_error, elastic_error
+    return problem.meshes(lens_nodes + nodes), rigid_error, elastic_error
 
 
 def _cross_validate(
@@ -107,6 +118,9 @@ class _MeshProblem:
     def __init__(
         self, shapes: Array, positions: Array, matches: Sequence[tuple[Array, Patches]], spacing: Array
     ) -> None:
+        self.shapes = shapes
+        self.pairs = np.array([pair for pair, _ in matches])
+        self.pair_of_patch = np.repeat(np.arange(len(matches)), [len(each.points) for _, each in matches])
         self.counts = node_counts(shapes, spacing)
         # Where each tile's nodes begin in `nodes`, and last the number of all nodes.
         self.first_nodes = np.concatenate([[0], self.counts.prod(1).cumsum()])
@@ -131,6 +145,36 @@ class _MeshProblem:
         )
         stiffness_for = functools.cache(_stiffness_matrix)  # most tiles have the same shape
         self.stiffness = sparse.block_diag([stiffness_for(*counts) for counts in self.counts], "csr")
+
+    def take_out(self, lens: Lens) -> Array:
+        """Return nodes that undo the lens, and keep only the gaps that those leave.
+
+        The nodes also move each tile as a whole, since the distortion has misled the rigid registration.
+        """
+        nodes = np.concatenate(
+            [lens.displacements(node_points(*tile)) for tile in zip(self.shapes, self.counts, strict=True)]
+        )
+        n_tiles = len(self.shapes)
+        precisions = self.information.diagonal(axis1=1, axis2=2) + 1e-9
+        residuals = self.gaps - self.design @ nodes
+        has_patches = np.bincount(self.pair_of_patch, minlength=len(self.pairs)) > 0
+        pairs = self.pairs[has_patches]
+
+        def sum_by_pair(values: Array) -> Array:
+            return np.stack([np.bincount(self.pair_of_patch, each, len(self.pairs)) for each in values.T], 1)[
+                has_patches
+            ]
+
+        moved = nodes
+        for _ in range(_REWEIGHTING_STEPS):
+            misfits = self._misfits(moved)
+            weights = precisions / (1 + misfits / max(9 * np.median(misfits), 9))[:, None] ** 2
+            totals = sum_by_pair(weights)
+            moves = fit_moves(n_tiles, pairs, -sum_by_pair(weights * residuals) / totals, totals)
+            moves -= group_means(moves, connected_groups(n_tiles, pairs))
+            moved = nodes + np.repeat(moves, np.diff(self.first_nodes), axis=0)
+        self.gaps = self.gaps - self.design @ moved
+        return moved
 
     def median_gap(self, nodes: Array, selected: Array) -> float:
         """Return the median gap left in the `selected` patches, in voxels, along directions that they see."""

@@ -65,8 +65,8 @@ def solve_positions(
 
     # 3. Place the tiles by the links that are left.
     weights = _final_weights(precisions[kept], misfits[consistent])
-    moves = _fit_moves(n_tiles, pairs[kept], corrections[kept], weights)
-    mean_moves = _group_means(moves, connected_groups(n_tiles, pairs[kept]))
+    moves = fit_moves(n_tiles, pairs[kept], corrections[kept], weights)
+    mean_moves = group_means(moves, connected_groups(n_tiles, pairs[kept]))
     # A group goes back by whole voxels, so that tiles a whole number of voxels apart need no interpolation.
     positions = stage_positions + moves - np.round(mean_moves)
 
@@ -106,7 +106,7 @@ def _is_confirmed(
     The groups are those that the `sure` links make.
     """
     groups = connected_groups(n_tiles, pairs[sure])[pairs]  # the two groups of each link
-    moves = _fit_moves(n_tiles, pairs[sure], corrections[sure], np.ones(sure.sum()))
+    moves = fit_moves(n_tiles, pairs[sure], corrections[sure], np.ones(sure.sum()))
     # How each link would move its group with the higher number against the other.
     direction = np.sign(groups[:, 1] - groups[:, 0])[:, None]
     group_moves = (corrections - pair_shifts(moves, pairs)) * direction
@@ -140,7 +140,7 @@ def _robust_misfits(n_tiles: int, pairs: Array, corrections: Array, trust: Array
     """
     weights = trust
     for _ in range(_REWEIGHTING_STEPS):
-        moves = _fit_moves(n_tiles, pairs, corrections, weights)
+        moves = fit_moves(n_tiles, pairs, corrections, weights)
         misfits = np.abs((pair_shifts(moves, pairs) - corrections) / tolerance).max(1)
         if misfits.max(initial=0) < 0.1:
             break
@@ -155,14 +155,14 @@ def _final_weights(precisions: Array, misfits: Array) -> Array:
     return limited_precisions / (1 + (misfits[:, None] / scale) ** 2)
 
 
-def _group_means(moves: Array, groups: Array) -> Array:
+def group_means(moves: Array, groups: Array) -> Array:
     """Return, for each tile, the mean move of its group."""
     sums = np.stack([np.bincount(groups, along_axis) for along_axis in moves.T], 1)
     means = sums / np.bincount(groups)[:, None]
     return means[groups]
 
 
-def _fit_moves(n_tiles: int, pairs: Array, corrections: Array, weights: Array) -> Array:
+def fit_moves(n_tiles: int, pairs: Array, corrections: Array, weights: Array) -> Array:
     """Return the moves that fit the corrections by least squares. The first tile of each group stays.
 
     `weights` has an entry for each link, or for each link and axis.

@@ -23,6 +23,13 @@ def _parse_grid(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.split("[,x]", text)))
 
 
+def _number_or_path(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
 def _register_arguments(**flags: Any) -> dict[str, Any]:
     """Return the keyword arguments of `vp.register` for the flags that were given."""
     if "elastic" in flags:
@@ -75,6 +82,10 @@ _register_options = gathered(
     show_default=True,
     help="How tiles are mixed where they overlap.",
 )
+@click.option("--flat", metavar="IMAGE|auto", help="Divide each tile by this field, or by an estimate of it.")
+@click.option(
+    "--dark", type=_number_or_path, metavar="IMAGE|NUMBER", help="First subtract this from each tile."
+)
 @click.option("--block", type=INTS, help="The block of the fusion, in voxels.")
 @storage_options
 @run_options
@@ -92,8 +103,9 @@ def stitch(
 ) -> None:
     """Register overlapping tiles, and fuse them into OUT.
 
-    IN is a folder of tiles, the tiles themselves, or a file of positions: Fiji's TileConfiguration.txt,
-    MIST's global positions, or a CSV file. The layout and a picture of it are written beside OUT.
+    IN is a microscope's file of a mosaic, a folder of tiles, the tiles themselves, or a file of positions:
+    Fiji's TileConfiguration.txt, MIST's global positions, or a CSV file. The layout and a picture of it are
+    written beside OUT.
     """
     import volproc as vp
     from volproc.ops.stitch.opening import as_tiles
@@ -117,11 +129,16 @@ def stitch(
     if fiji:
         tile_layout.check_export(fiji)  # before a run that may take days
 
-    report = runner(vp.fuse(tiles, out, layout=tile_layout, **fusing))
+    results: list[Any] = [vp.fuse(tiles, out, layout=tile_layout, **fusing)]
+    # --overwrite replaces only what is named, and is the remedy for a layout of an earlier release too.
+    is_outdated = tile_layout.operation is not None and bool(tile_layout.operation.left_out)
+    if is_outdated:
+        results.append(tile_layout)
+    report = runner(*results)
     if report is None:  # a dry run
         return
     if picture_path is not None:
-        if not os.path.exists(picture_path):  # an earlier run finished the layout
+        if is_outdated or not os.path.exists(picture_path):  # the registration has not saved it
             tile_layout.read_file().save_picture(picture_path)
         click.echo(f"layout: {tile_layout.path}\npicture: {picture_path}", err=True)
     if fiji:

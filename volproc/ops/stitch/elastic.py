@@ -82,7 +82,7 @@ class MatchPatches(Stage):
 
 
 class FitMeshes(Stage):
-    """Fits a mesh to each tile, all in a single block. Its record holds the meshes and their errors."""
+    """Fits the lens and a mesh for each tile, in one block. Its record holds the meshes and their errors."""
 
     def __init__(
         self,
@@ -91,15 +91,18 @@ class FitMeshes(Stage):
         patches: MatchPatches,
         *,
         always_keep: bool,
+        lens: bool,
     ) -> None:
         super().__init__(name="mesh", grid=Grid.items(1))
         self._settings = settings
         self._solve = solve
         self._patches = patches
         self._always_keep = always_keep
+        self._fits_lens = lens
 
     def recipe(self) -> dict[str, Any]:
-        return {"elastic": True if self._always_keep else "auto"}
+        recipe: dict[str, Any] = {"elastic": True if self._always_keep else "auto"}
+        return recipe | {"lens": True} if self._fits_lens else recipe
 
     def detail(self) -> str:
         return "" if self._always_keep else "kept if it helps held-out patches"
@@ -111,6 +114,7 @@ class FitMeshes(Stage):
 
     def setup(self) -> Iterator[BlockFunction]:
         from volproc.algorithms.stitching.elastic import fit_meshes
+        from volproc.algorithms.stitching.lens import fit_lens
         from volproc.algorithms.stitching.patches import Patches
 
         settings = self._settings
@@ -120,14 +124,18 @@ class FitMeshes(Stage):
             matches = [
                 (settings.pairs[index], Patches(**record)) for index, record in self._patches.records()
             ]
+            lens = fit_lens(settings.tiles.shapes, matches) if self._fits_lens else None
             meshes, rigid_error, elastic_error = fit_meshes(
                 settings.tiles.shapes,
                 positions,
                 matches,
                 settings.node_spacing,
                 always_keep=self._always_keep,
+                lens=lens,
             )
             errors = {"rigid_error": rigid_error, "elastic_error": elastic_error}
+            if lens is not None:
+                errors["lens"] = lens.corner_shift()
             return errors | {f"mesh {tile}": mesh for tile, mesh in meshes.items()}
 
         yield fit
@@ -140,4 +148,6 @@ class FitMeshes(Stage):
         summary: dict[str, Any] = {"kept": any(mesh is not None for mesh in meshes)}
         for key in ("rigid_error", "elastic_error"):
             summary[key] = None if record[key] is None else round(record[key], 4)
+        if "lens" in record:
+            summary["lens"] = round(record["lens"], 4)
         return meshes, summary

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volproc import checks
-from volproc.algorithms.stitching.blending import BLENDS, blend_tiles
+from volproc.algorithms.stitching.blending import BLENDS, ReadBox, blend_tiles
 from volproc.errors import InputError
 from volproc.graph.block import Block
 from volproc.graph.grid import MAX_BLOCKS, Grid, default_block
+from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume
 from volproc.ops.stitch.layout import Layout
@@ -23,7 +24,9 @@ from volproc.ops.stitch.layout_file import LayoutFile
 from volproc.ops.stitch.mosaic import Mosaic, build_mosaic
 from volproc.ops.stitch.opening import as_tiles
 from volproc.ops.stitch.registration import Registration
-from volproc.ops.stitch.tiles import TileReader, Tiles
+from volproc.ops.stitch.shading.correction import AUTO, Corrector, Shading
+from volproc.ops.stitch.shading.stages import CompareOverlaps, FitFields, publish, sampled_pairs
+from volproc.ops.stitch.tiles import TileLevel, TileReader, Tiles
 from volproc.ops.volume_operation import VolumeOperation
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
@@ -37,6 +40,7 @@ _BYTES_PER_VOXEL = 48
 _BYTES_PER_CHANNEL = 24
 
 
+@as_begun
 def fuse(
     tiles: Any,
     out: str | os.PathLike[str],
@@ -44,6 +48,8 @@ def fuse(
     layout: Layout | str | os.PathLike[str] | None = None,
     level: int = 0,
     blend: str = "feather",
+    flat: Any = None,
+    dark: Any = None,
     block: checks.PerAxis | None = None,
     storage: Storage | None = None,
 ) -> Volume:
@@ -63,6 +69,12 @@ def fuse(
         What happens where tiles overlap. "feather" fades from one tile to the next, "max" takes the
         brightest value, and "nearest" takes the tile in which the voxel lies deepest. Labels are never
         feathered or interpolated.
+    flat : path, array, Volume or "auto", optional
+        The shading of the optics: an image of a tile's plane, or one for each channel. It is scaled to a mean
+        of 1, and each tile becomes ``(tile - dark) / flat`` as it is read, within the range of its type.
+        "auto" estimates it for each channel from the overlaps.
+    dark : path, array, Volume or float, optional
+        What the camera gives without light: an image like `flat`, or a number.
     block : int or sequence of int, optional
         The spatial voxels of the output that a worker computes at a time. It must be a multiple of any
         chunks or shards in `storage`, and changes no voxel. The default suits the chunks of the tiles.
@@ -96,7 +108,9 @@ def fuse(
         )
     if block is not None:
         block = checks.per_axis("block", block, tiles.meta.spatial_axes, "a tile", minimum=1)
-    return Fusion(tiles, out, layout, level, blend, block, storage).result()
+    tile_level = tiles.level(level)
+    shading = Shading.checked(tiles, tile_level, flat, dark)
+    return Fusion(tiles, out, layout, tile_level, blend, shading, block, storage).result()
 
 
 class Fusion(VolumeOperation):
@@ -109,15 +123,18 @@ class Fusion(VolumeOperation):
         tiles: Tiles,
         out: str | os.PathLike[str],
         layout: Layout | None,
-        level: int,
+        level: TileLevel,
         blend: str,
+        shading: Shading | None,
         block: tuple[int, ...] | None,
         storage: Storage | None,
     ) -> None:
-        super().__init__(out, storage, {**tiles.as_inputs(), "layout": layout})
+        images = {} if shading is None else shading.images()
+        super().__init__(out, storage, {**tiles.as_inputs(), "layout": layout, **images})
         self.tiles = tiles
         self.layout = layout
-        self.level = tiles.level(level)
+        self.level = level
+        self.shading = shading
         self.blend = "nearest" if tiles.meta.is_labels and blend == "feather" else blend
         self._requested_blend = blend
         self._block = block
@@ -160,7 +177,50 @@ class Fusion(VolumeOperation):
         return [self.output.fit(self.mosaic().meta, self.grid().block)]
 
     def stages(self) -> list[Stage]:
-        return [BlendTiles(self)]
+        shading = self.shading
+        if shading is None or shading.flat is None:
+            return [BlendTiles(self, None)]
+        pairs = sampled_pairs(self.mosaic())
+        if len(pairs) == 0:
+            if shading.flat == AUTO and self.shape_is_known():
+                raise InputError(
+                    'flat="auto" needs tiles that overlap, and these do not; give an image as flat='
+                )
+            return [BlendTiles(self, None)]
+        overlaps = CompareOverlaps(
+            shading, self.mosaic(), pairs, self.placement_recipe() | {"dark": shading.dark}
+        )
+        if shading.flat != AUTO:
+            return [overlaps, BlendTiles(self, None)]
+        fields = FitFields(shading, overlaps)
+        return [overlaps, fields, BlendTiles(self, fields)]
+
+    def placement_recipe(self) -> dict[str, Any]:
+        """Return the part of a recipe that says which tiles lie where."""
+        mosaic = self.mosaic()
+        return {
+            "tiles": self.level.volumes,
+            "level": self.level.number,
+            "layout": self.layout,
+            "positions": [tile.position.tolist() for tile in mosaic.tiles],
+            "voxel_size": mosaic.meta.voxel_size,
+            "translation": mosaic.meta.translation,
+            "unit": mosaic.meta.unit,
+        }
+
+    def preflight(self) -> None:
+        if self.shading is not None:
+            for name, image in self.shading.images().items():
+                if image.operation is None:
+                    self.shading.load(name)  # which refuses values that cannot be applied
+
+    def finish(self, stages: Sequence[Stage]) -> list[str]:
+        findings = []
+        if self.shading is not None and self.shading.flat is not None:
+            overlaps = next((stage for stage in stages if isinstance(stage, CompareOverlaps)), None)
+            fields = next((stage for stage in stages if isinstance(stage, FitFields)), None)
+            findings = publish(self.shading, overlaps, fields, self.output)
+        return super().finish(stages) + findings
 
     def notes(self) -> list[str]:
         notes = super().notes()
@@ -196,23 +256,16 @@ class BlendTiles(Stage):
 
     reads_anywhere = True
 
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, fusion: Fusion, fields: FitFields | None) -> None:
         super().__init__(name="fuse", outputs=[fusion.volume()], grid=fusion.grid())
         self._fusion = fusion
+        self._fields = fields
         self._mosaic = fusion.mosaic()
 
     def recipe(self) -> dict[str, Any]:
-        meta = self._mosaic.meta
-        return {
-            "tiles": self._fusion.level.volumes,
-            "level": self._fusion.level.number,
-            "layout": self._fusion.layout,
-            "positions": [tile.position.tolist() for tile in self._mosaic.tiles],
-            "voxel_size": meta.voxel_size,
-            "translation": meta.translation,
-            "unit": meta.unit,
-            "blend": self._fusion.blend,
-        }
+        recipe = self._fusion.placement_recipe() | {"blend": self._fusion.blend}
+        shading = self._fusion.shading
+        return recipe if shading is None else recipe | {"flat": shading.flat, "dark": shading.dark}
 
     def detail(self) -> str:
         detail = f"{len(self._mosaic.tiles):,} tiles, {self._fusion.blend}"
@@ -237,15 +290,35 @@ class BlendTiles(Stage):
         mosaic = self._mosaic
         meta = mosaic.meta
         reader = TileReader(self._fusion.level.volumes)
+        corrector = None
+        if self._fusion.shading is not None:
+            coefficients = None if self._fields is None else self._fields.result()["coefficients"]
+            corrector = Corrector(self._fusion.shading, coefficients)
+
+        def reading(tile: int, time: int) -> ReadBox:
+            read = partial(reader.read, tile, time)
+            return read if corrector is None else partial(corrector.read, read)
 
         def blend(block: Block) -> None:
             roi = block.write_roi
             tiles = [
-                (mosaic.tiles[index], partial(reader.read, index, block.time))
+                (mosaic.tiles[index], reading(index, block.time))
                 for index in mosaic.tiles_touching(roi.begin, roi.end)
             ]
-            fused = np.zeros((meta.n_channels, *roi.shape), meta.dtype)
+            fused = np.zeros(
+                (meta.n_channels, *roi.shape), meta.dtype if corrector is None else corrector.float_type
+            )
             blend_tiles(tiles, np.array(roi.begin), fused, self._fusion.blend, labels=meta.is_labels)
-            block.write(self.outputs[0], fused)
+            block.write(self.outputs[0], _within_range(fused, meta.dtype))
 
         yield blend
+
+
+def _within_range(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return corrected values in the type of the tiles. Integers are rounded, and clipped to their range."""
+    if values.dtype == dtype or dtype.kind == "f":
+        return values.astype(dtype, copy=False)
+    limits = np.iinfo(dtype)
+    # A float cannot hold the largest 64-bit integer, and would round it up beyond the range.
+    highest = limits.max if dtype.itemsize < 8 else np.nextafter(float(limits.max), 0)
+    return np.rint(values, out=values).clip(limits.min, highest, out=values).astype(dtype)

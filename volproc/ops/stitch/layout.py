@@ -96,7 +96,8 @@ class Layout(Result):
         """A dict that says whether the warps were `kept`, and how much they help.
 
         `rigid_error` and `elastic_error` are the median errors of held-out patches without and with the
-        warps, in voxels. Each is None if it was not measured.
+        warps, in voxels. Each is None if it was not measured. If the warps include a distortion of the lens,
+        `lens` says by how many voxels that moves a tile's corners.
         """
         return dict(self._finished_file().elastic)
 

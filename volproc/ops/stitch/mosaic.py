@@ -74,7 +74,7 @@ def _rows_in_layout(tiles: Tiles, layout: LayoutFile) -> list[int]:
     if layout.shapes.shape != tiles.shapes.shape:
         raise InputError(
             f"the layout has {len(layout.paths)} tiles with the axes {layout.axes}, "
-            f"but here are {len(tiles)} with {tiles.meta.spatial_axes}"
+            f"but here are {len(tiles)} with {tiles.meta.spatial_axes}; register these tiles to another file"
         )
     rows = _match_rows(tiles, layout)
     differs = (layout.shapes[rows] != tiles.shapes).any(1)

@@ -15,9 +15,10 @@ from volproc import checks
 from volproc.algorithms.stitching.overlaps import grid_positions
 from volproc.algorithms.stitching.sampling import Array
 from volproc.errors import InputError
+from volproc.graph.replay import reopenable
 from volproc.graph.volume import open
 from volproc.ops.stitch.tile_metadata import find_channels, join_channels, stage_positions, stated_position
-from volproc.ops.stitch.tiles import Tiles
+from volproc.ops.stitch.tiles import Tiles, to_image_axes
 from volproc.storage import conventions
 from volproc.storage.fs import paths
 from volproc.storage.tiles.finding import find_tiles, is_position_file, suggest_position_file
@@ -93,6 +94,7 @@ def open_tiles(
     return as_tiles(source, grid=grid, overlap=overlap, flip=flip or "", swap=swap or False, **open_options)
 
 
+@reopenable
 def as_tiles(
     source: Any,
     *,
@@ -162,13 +164,14 @@ def _set_positions(tiles: Tiles, grid: Any, overlap: Any, flip: str, swap: bool)
     is_single = len(tiles) == 1
     has_translations = is_single or np.ptp(tiles.translations, axis=0).any()
     if grid is None and overlap is None and has_translations:
-        physical = _to_image_axes(tiles.translations * tiles.voxel_size, flip, swap)
-        tiles.stage_positions = physical / tiles.voxel_size
+        tiles.stage_positions = tiles.translations
+        tiles.stage_positions = tiles.reoriented(flip, swap)
         return
 
     stated = stage_positions(tiles) if grid is None and overlap is None else None
     if stated is not None and conventions.in_force().corrects("the stage positions in the tiles' files"):
-        tiles.stage_positions = _to_image_axes(stated * tiles.voxel_size, flip, swap) / tiles.voxel_size
+        tiles.stage_positions = stated
+        tiles.stage_positions = tiles.reoriented(flip, swap)
         tiles.orientation_is_unsure = not flip and not swap
         return
 
@@ -187,7 +190,7 @@ def _set_positions(tiles: Tiles, grid: Any, overlap: Any, flip: str, swap: bool)
         raise InputError(
             "the grid has several layers along z, but its tiles are 2D; stack each tile's planes"
         )
-    indices = _to_image_axes(indices[:, -tiles.ndim :], flip, swap)
+    indices = to_image_axes(indices[:, -tiles.ndim :], flip, swap)
     indices -= indices.min(0)
     if overlap is None and not is_single:
         tiles.grid_indices = indices
@@ -218,7 +221,7 @@ def _open_position_file(path: Path, open_options: dict[str, Any], flip: str, swa
         volumes = [open(volume, unit=unit) for volume in volumes]
 
     tiles = Tiles(volumes)
-    coordinates = _to_image_axes(_stated_coordinates(positions, tiles.ndim, path), flip, swap)
+    coordinates = to_image_axes(_stated_coordinates(positions, tiles.ndim, path), flip, swap)
     tiles.stage_positions = coordinates * _voxels_per_unit(positions, tiles, path, swap)
 
     in_one_place = (np.ptp(tiles.stage_positions, axis=0) < _MIN_SPAN * tiles.shapes.max(0)).all()
@@ -261,16 +264,6 @@ def _voxels_per_unit(positions: Positions, tiles: Tiles, path: Path, swap: bool)
             )
         factors.append(1 if unit in (None, PIXELS) else unit_ratio(unit, tiles.unit) / voxel_size)
     return factors
-
-
-def _to_image_axes(coordinates: Array, flip: str, swap: bool) -> Array:
-    """Convert (tiles, ndim) coordinates along the axes of the microscope's stage to those of the images."""
-    ndim = coordinates.shape[1]
-    signs = [-1 if axis in flip else 1 for axis in "zyx"[-ndim:]]
-    converted = coordinates * signs + 0  # adding 0 turns -0.0 into 0.0
-    if swap:
-        converted[:, [-2, -1]] = converted[:, [-1, -2]]
-    return converted
 
 
 def _check_span(stage_positions: Array) -> None:

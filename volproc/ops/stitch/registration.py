@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,14 +17,17 @@ from volproc.algorithms.stitching.sampling import Array
 from volproc.algorithms.stitching.warping import node_points
 from volproc.errors import InputError
 from volproc.graph.operation import Operation
+from volproc.graph.replay import as_begun
 from volproc.graph.stage import Stage
 from volproc.ledger import BlockRecord
 from volproc.ops.stitch.elastic import FitMeshes, MatchPatches
 from volproc.ops.stitch.layout import Layout
 from volproc.ops.stitch.layout_file import LayoutFile
 from volproc.ops.stitch.opening import as_tiles
+from volproc.ops.stitch.orientation import FindOrientation, sampled_neighbours
 from volproc.ops.stitch.rigid import FindGridSteps, MatchPairs, SolvePositions
 from volproc.ops.stitch.settings import RegistrationSettings, choose_settings
+from volproc.storage import conventions
 from volproc.storage.output import FileOutput
 
 _MAX_MESH_NODES = 20_000_000
@@ -33,6 +37,7 @@ _SAMPLES_PER_AXIS = 12  # of an overlap, at which a link is compared with the wa
 _MIN_EXPLAINED = 0.02  # the fraction of those samples that must agree with the link
 
 
+@as_begun
 def register(
     tiles: Any,
     out: str | os.PathLike[str],
@@ -53,8 +58,8 @@ def register(
     out : str or path
         The layout's file, which must end in .json.
     elastic : bool or "auto"
-        Whether to warp the tiles. With "auto", the warps are kept only if they help patches that were held
-        out of their fit.
+        Whether to warp the tiles: by the distortion of the lens, which all share, and by a mesh for each.
+        With "auto", the warps are kept only if they help patches that were held out of their fit.
     level : int, optional
         The level of the tiles that is read. By default it is 0, or a coarser level if the overlaps are so
         large that they would be binned anyway.
@@ -109,6 +114,7 @@ class Registration(Operation):
     """The operation behind `register`. Its stages return records, from which `finish` writes the file."""
 
     name = "register"
+    is_renewed_with_its_readers = True
     # Where to save a picture as soon as the layout is finished, which may be days before the fusion is.
     picture_path: str | None = None
 
@@ -121,22 +127,29 @@ class Registration(Operation):
         super().__init__([self.output], settings.tiles.as_inputs())
         self.settings = settings
         self.elastic = elastic
+        can_fit_lens = bool(elastic) and len(settings.pairs) > 1
+        self.fits_lens = can_fit_lens and conventions.in_force().corrects("any distortion of the lens")
 
     def stages(self) -> list[Stage]:
         settings = self.settings
-        stages: list[Stage] = []
-        grid_steps = None
+        first: FindGridSteps | FindOrientation | None = None
         if settings.tiles.grid_indices is not None:
-            grid_steps = FindGridSteps(settings)
-            stages.append(grid_steps)
+            first = FindGridSteps(settings)
+        elif settings.tiles.orientation_is_unsure and len(neighbours := sampled_neighbours(settings)) > 0:
+            first = FindOrientation(settings, neighbours)
+        stages: list[Stage] = [] if first is None else [first]
         if len(settings.pairs) == 0:
             return [*stages, SolvePositions(settings, None)]
-        match_pairs = MatchPairs(settings, grid_steps)
+        match_pairs = MatchPairs(settings, first)
         solve = SolvePositions(settings, match_pairs)
         stages += [match_pairs, solve]
         if self.elastic:
             patches = MatchPatches(settings, solve)
-            stages += [patches, FitMeshes(settings, solve, patches, always_keep=self.elastic is True)]
+            always_keep = self.elastic is True
+            stages += [
+                patches,
+                FitMeshes(settings, solve, patches, always_keep=always_keep, lens=self.fits_lens),
+            ]
         return stages
 
     def notes(self) -> list[str]:
@@ -169,11 +182,15 @@ class Registration(Operation):
     def finish(self, stages: Sequence[Stage]) -> list[str]:
         solved = next(stage for stage in stages if isinstance(stage, SolvePositions)).result()
         voxel_size = self.settings.tiles.voxel_size
+        links = _describe_links(self.settings.pairs, solved)
+        for stage in stages:
+            if isinstance(stage, MatchPairs):
+                links = list(itertools.compress(links, stage.overlapping()))
         layout = replace(
             self.estimate(),
             stage_positions=solved["stage"] * voxel_size,
             positions=solved["positions"] * voxel_size,
-            links=_describe_links(self.settings.pairs, solved),
+            links=links,
         )
         if isinstance(stages[-1], FitMeshes):
             meshes, elastic = stages[-1].result()
@@ -190,6 +207,8 @@ class Registration(Operation):
         findings = []
         if isinstance(stages[0], FindGridSteps):
             findings.append(_overlap_finding(layout.axes, stages[0].overlap_fractions()))
+        elif isinstance(stages[0], FindOrientation):
+            findings += stages[0].findings()
         return findings + _quality_findings(layout) + self._problem_findings(layout, solved["groups"])
 
     def _problem_findings(self, layout: LayoutFile, groups: Array) -> list[str]:
@@ -275,6 +294,8 @@ def _quality_findings(layout: LayoutFile) -> list[str]:
     on_warps = f"warps {decision}: held-out patches are {rigid_error:.2f} voxels off without them"
     if elastic_error is not None:
         on_warps += f", and {elastic_error:.2f} with them"
+    if "lens" in layout.elastic:
+        on_warps += f"; the lens moves a tile's corners by {layout.elastic['lens']:.1f} voxels"
     return [on_links, on_warps]
 
 

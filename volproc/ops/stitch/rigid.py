@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from volproc.algorithms.stitching.confidence import KEPT, Match, is_plausible
-from volproc.algorithms.stitching.overlaps import common_step, grid_positions, pair_shifts
+from volproc.algorithms.stitching.overlaps import common_step, grid_positions, overlap_shapes, pair_shifts
 from volproc.algorithms.stitching.sampling import Array
 from volproc.errors import InputError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
+from volproc.ops.stitch.orientation import FindOrientation
 from volproc.ops.stitch.settings import RegistrationSettings
 
 _SAMPLED_PAIRS = 32  # along each axis of a grid
@@ -133,14 +134,14 @@ class MatchPairs(Stage):
 
     reads_anywhere = True
 
-    def __init__(self, settings: RegistrationSettings, grid_steps: FindGridSteps | None) -> None:
+    def __init__(self, settings: RegistrationSettings, first: FindGridSteps | FindOrientation | None) -> None:
         super().__init__(name="pairs", grid=Grid.items(len(settings.pairs)))
         self._settings = settings
         self._pairs = settings.pairs  # one for each block
-        self._grid_steps = grid_steps
+        self._first = first  # the stage that finds the stage positions, if any does
 
     def recipe(self) -> dict[str, Any]:
-        is_first_stage = self._grid_steps is None
+        is_first_stage = self._first is None
         return self._settings.recipe() if is_first_stage else {}
 
     def detail(self) -> str:
@@ -159,8 +160,11 @@ class MatchPairs(Stage):
         tiles = self._settings.lazy_tiles()
         level = self._settings.level
         expected_shifts = pair_shifts(self.stage_positions(), self._pairs)
+        is_wanted = self.overlapping()
 
         def measure(block: Block) -> BlockRecord | None:
+            if not is_wanted[block.index]:
+                return None
             i, j = self._pairs[block.index]
             expected = expected_shifts[block.index]
             low = level.shift_from_level_0(i, j, expected - self._settings.max_shift)
@@ -180,11 +184,18 @@ class MatchPairs(Stage):
         yield measure
 
     def stage_positions(self) -> Array:
-        """Return the positions around which shifts are searched: as stated, or on the grid that was found."""
-        if self._grid_steps is not None:
-            return self._grid_steps.stage_positions()
+        """Return the positions around which shifts are searched: as stated, or as they were found."""
+        if self._first is not None:
+            return self._first.stage_positions()
         assert self._settings.tiles.stage_positions is not None
         return self._settings.tiles.stage_positions
+
+    def overlapping(self) -> Array:
+        """Return which pairs overlap. Only those may not that are there in case the axes are swapped."""
+        tiles = self._settings.tiles
+        if not tiles.orientation_is_unsure:
+            return np.ones(len(self._pairs), bool)
+        return overlap_shapes(self.stage_positions(), tiles.shapes, self._pairs).all(1)
 
     def matches(self) -> list[Match]:
         """Return the match of each pair. Where nothing was found, it is the expected shift with score 0."""

@@ -32,7 +32,7 @@ class RegistrationSettings:
     """The tiles and the options of one registration. Lengths are voxels of level 0, one for each axis."""
 
     tiles: Tiles
-    pairs: Array  # (k, 2): the tiles that overlap
+    pairs: Array  # (k, 2): the tiles that overlap, or would if the stage's axes turn out to be swapped
     level: TileLevel  # the level that is read
     volumes: list[Volume]  # each tile at that level, with only the channel and time point that are compared
     max_shift: Array  # how far two neighbours may be from their stage positions
@@ -121,6 +121,11 @@ def _find_pairs(tiles: Tiles) -> Array:
             f"each tile overlaps more than {_MAX_PARTNERS} others, which is the limit; "
             "check the positions' unit and voxel_size="
         )
+    if tiles.orientation_is_unsure:  # a flip leaves the same tiles overlapping, but a swap may not
+        swapped = tiles.reoriented("", swap=True)
+        more = overlapping_pairs(swapped, swapped + tiles.shapes, _MAX_PARTNERS * len(tiles) // 2)
+        if more is not None:
+            pairs = np.unique(np.concatenate([pairs, more]), axis=0)
     return pairs
 
 

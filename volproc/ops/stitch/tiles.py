@@ -113,6 +113,10 @@ class Tiles:
             return f"tile {index}"
         return f"tile {index} ({path.rpartition('/')[2]})"
 
+    def reoriented(self, flip: str, swap: bool) -> Array:
+        """Return the stage positions in voxels, as they are with these options of `open_tiles`."""
+        return to_image_axes(self.positions, flip, swap) / self.voxel_size
+
     def as_inputs(self) -> dict[str, Volume]:
         """Return the tiles as the named inputs of an operation."""
         return {f"tile {index}": volume for index, volume in enumerate(self.volumes)}
@@ -172,6 +176,16 @@ class Tiles:
                 f"{self.name(index)} has voxels of {tuple(voxel_sizes[index].tolist())} at level {level}, "
                 f"but {self.name(0)} of {tuple(voxel_sizes[0].tolist())}; {remedy}"
             )
+
+
+def to_image_axes(coordinates: Array, flip: str, swap: bool) -> Array:
+    """Convert (tiles, ndim) coordinates along the axes of the microscope's stage to those of the images."""
+    ndim = coordinates.shape[1]
+    signs = [-1 if axis in flip else 1 for axis in "zyx"[-ndim:]]
+    converted = coordinates * signs + 0  # adding 0 turns -0.0 into 0.0
+    if swap:
+        converted[:, [-2, -1]] = converted[:, [-1, -2]]
+    return converted
 
 
 def _describe_kind(meta: Meta) -> str:
