@@ -86,8 +86,8 @@ def print_summary(report: Report, progress: Progress) -> None:
     if not report.stages:
         progress.say("nothing to do: all was finished before")
         return
-    for worker in report.retired:
-        progress.say(str(worker))
+    for retirement in dict.fromkeys(map(str, report.retired)):  # a replacement may have had the same fault
+        progress.say(retirement)
     line = f"computed {counted(report.computed, 'block')} in {duration(report.seconds)}"
     done_before = sum(stage.done for stage in report.stages) - report.computed
     if done_before:
