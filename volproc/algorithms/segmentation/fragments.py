@@ -79,7 +79,7 @@ def adjacencies(slab_a: NDArray[Any], slab_b: NDArray[Any], face: Box | None) ->
           of them reaches the face.
     """
     stride = int(slab_b.max()) + 1
-    pairs, overlap = _overlapping_pairs(slab_a, slab_b, stride)
+    pairs, overlap = overlapping_pairs(slab_a, slab_b, stride)
     a, b = np.divmod(pairs, stride)
     touch = np.ones(len(pairs), bool)
     if face is None:
@@ -91,7 +91,7 @@ def adjacencies(slab_a: NDArray[Any], slab_b: NDArray[Any], face: Box | None) ->
         match = _is_best_pair(a, iou) & _is_best_pair(b, iou)
         slab_is_wider_than_face = slab_a[face].shape != slab_a.shape
         if slab_is_wider_than_face:
-            pairs_on_face, _ = _overlapping_pairs(slab_a[face], slab_b[face], stride)
+            pairs_on_face, _ = overlapping_pairs(slab_a[face], slab_b[face], stride)
             touch = np.isin(pairs, pairs_on_face)
             # An object that only enters the slab's outer part shows just its tip there, and the tips of
             # two touching cells can coincide.
@@ -118,7 +118,7 @@ def _connected_to_core(labels: NDArray[Any], core: Box) -> NDArray[Any]:
     return labels * is_connected[parts]
 
 
-def _overlapping_pairs(
+def overlapping_pairs(
     slab_a: NDArray[Any], slab_b: NDArray[Any], stride: int
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """Return each overlapping pair of ids as the number `a * stride + b`, and the voxels that it shares."""

@@ -1,7 +1,8 @@
-"""Drawing a labelled block in three orthogonal planes."""
+"""Drawing a labelled block in three orthogonal planes, and one plane with several sets of labels."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,8 @@ _GAP = 24  # around each panel
 _CAPTION_WIDTH = 110
 _CAPTION_TOP = 3
 _FONT_SIZE = 15
+_LINE_HEIGHT = 19
+_SHEET_SIDES = (360, 640)  # the least and the most for a panel of a contact sheet
 
 _TINT = 0.08
 _SAMPLE_SIZE = 2**18  # about this many voxels are enough to choose the contrast
@@ -67,6 +70,41 @@ def sections(
         caption = f"{other_axes} at {name} = {origin[axis] + through[axis]}"
         panels[caption] = draw(plane, np.delete(zoom, axis))
     return _side_by_side(panels)
+
+
+def contact_sheet(
+    image: NDArray[Any],
+    panels: Sequence[tuple[Sequence[str], NDArray[Any]]],
+    pixel_size: Sequence[float],
+    columns: int,
+) -> Image:
+    """Return a grid of pictures of one plane. Each panel has the lines of its caption, and its labels.
+
+    If `image` has a leading channel axis, each pixel shows the brightest channel.
+    """
+    from PIL import Image, ImageDraw, ImageFont
+
+    shape = panels[0][1].shape
+    pixels_per_unit = np.clip(max(shape), *_SHEET_SIDES) / np.multiply(shape, pixel_size).max()
+    zoom = (pixels_per_unit * np.array(pixel_size)).tolist()
+    greys = [grey(channel, _display_limits(channel)) for channel in image.reshape(-1, *shape)]
+    picture = zoomed(np.max(greys, axis=0), zoom)
+
+    font = ImageFont.load_default(_FONT_SIZE)
+    caption_width = max(font.getlength(line) for lines, _ in panels for line in lines)
+    caption_height = _LINE_HEIGHT * max(len(lines) for lines, _ in panels) + _CAPTION_TOP
+    width = max(picture.shape[1], math.ceil(caption_width)) + _GAP
+    height = caption_height + picture.shape[0] + _GAP
+    rows = math.ceil(len(panels) / columns)
+    sheet = Image.new("RGB", (columns * width + _GAP, rows * height + _GAP), "white")
+    for number, (lines, labels) in enumerate(panels):
+        row, column = divmod(number, columns)
+        left, top = _GAP + column * width, _GAP + row * height
+        for position, line in enumerate(lines):
+            ImageDraw.Draw(sheet).text((left, top + position * _LINE_HEIGHT), line, "black", font)
+        panel = outlined(picture, zoomed(labels, zoom), tint=_TINT)
+        sheet.paste(Image.fromarray(panel), (left, top + caption_height))
+    return sheet
 
 
 def _display_limits(channel: NDArray[Any]) -> list[float] | None:

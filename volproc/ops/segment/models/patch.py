@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.algorithms.boxes import Box, shape_of
+from volproc.algorithms.boxes import Box, box_within, grown, shape_of, whole_box
 from volproc.algorithms.histogram import Histogram
 
 
@@ -21,6 +21,7 @@ class Patch:
     crop: Box  # where the patch lies in the volume
     inside: NDArray[np.bool_] | None = None  # the mask, if any; `segment` clears the labels outside it
     core: Box | None = None  # where the block without its halo lies in the patch; None if there is no halo
+    time: int = 0  # the time point
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -35,13 +36,10 @@ class Patch:
     def core_box(self, margin: Sequence[int] | None = None) -> Box:
         """Return the box of the core, grown by `margin` voxels as far as the patch reaches."""
         if self.core is None:
-            return tuple(slice(0, length) for length in self.shape)
+            return whole_box(self.shape)
         if margin is None:
             return self.core
-        return tuple(
-            slice(max(part.start - width, 0), min(part.stop + width, length))
-            for part, width, length in zip(self.core, margin, self.shape, strict=True)
-        )
+        return grown(self.core, margin, self.shape)
 
     def embed(self, labels: NDArray[Any], box: Box) -> NDArray[Any]:
         """Return labels for the whole patch: `labels` within `box`, and background around it."""
@@ -55,7 +53,7 @@ class Patch:
             for inner, outer in zip(self.crop, crop, strict=True)
         ]
         inside = None if self.inside is None else np.pad(self.inside, widths, "edge")
-        return Patch(np.pad(self.data, widths, "edge"), crop, inside, core=box_within(self.crop, crop))
+        return Patch(np.pad(self.data, widths, "edge"), crop, inside, box_within(self.crop, crop), self.time)
 
     def core_values(self) -> list[NDArray[Any]]:
         """Return, for each channel, the voxels of the core that are inside the mask."""
@@ -72,11 +70,3 @@ class Patch:
     def clear_outside_mask(self, labels: NDArray[Any]) -> NDArray[Any]:
         """Return the labels of this patch, with background wherever the mask is 0."""
         return labels if self.inside is None else labels * self.inside
-
-
-def box_within(inner: Box, outer: Box) -> Box:
-    """Return `inner` counted from the start of `outer`, so that it indexes an array that covers `outer`."""
-    return tuple(
-        slice(part.start - origin.start, part.stop - origin.start)
-        for part, origin in zip(inner, outer, strict=True)
-    )

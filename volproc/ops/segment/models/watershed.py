@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volproc import checks
+from volproc.algorithms.boxes import box_within
 from volproc.algorithms.segmentation.watershed import watershed
 from volproc.errors import InputError
 from volproc.ops.segment.merging import MergeRules, default_overlap_width
@@ -20,7 +21,7 @@ from volproc.ops.segment.models.base import (
     diameter_halo,
     require_one_channel,
 )
-from volproc.ops.segment.models.patch import Patch, box_within
+from volproc.ops.segment.models.patch import Patch
 from volproc.ops.segment.models.statistics import StatisticsFunction, automatic_threshold, chosen_threshold
 
 _MIN_DIAMETER = 2
@@ -72,6 +73,9 @@ class Watershed(Model):
 
     def __repr__(self) -> str:
         return f"Watershed(diameter={self.diameter:g}, threshold={self.threshold})"
+
+    def arguments(self) -> dict[str, Any]:
+        return {"diameter": self.diameter, "threshold": self.threshold}
 
     def halo(self, voxel_size: tuple[float, ...]) -> tuple[int, ...]:
         return diameter_halo(self.diameter, voxel_size)
