@@ -14,8 +14,10 @@ import volproc as vp
 def main():
     parser = arguments(__doc__)
     parser.add_argument("--db", help="a MongoDB that all nodes can reach; by default, VOLPROC_DB")
-    parser.add_argument("--gpu-jobs", type=int, default=4, help="that run Cellpose; with 0, the CPU jobs do")
-    parser.add_argument("--cpu-jobs", type=int, default=4, help="that run the other stages")
+    parser.add_argument(
+        "--gpu-jobs", type=int, default=4, help="for the network; with 0, the CPU jobs run it"
+    )
+    parser.add_argument("--cpu-jobs", type=int, default=4, help="that follow the flows, and do the rest")
     parser.add_argument("--gpu-partition")
     parser.add_argument("--cpu-partition")
     parser.add_argument("--cpus", type=int, default=2, help="for each job")
@@ -29,7 +31,8 @@ def main():
     if given.gpu_jobs:
         workers["gpu"] = vp.Slurm(given.gpu_jobs, gpus=1, partition=given.gpu_partition, **each)
     # With gpu=True, a job whose GPU does not work fails, and does not crawl along on its cores.
-    vp.run(segmentation(given, gpu=given.gpu_jobs > 0), workers=workers, db=given.db, host=given.host)
+    cells = segmentation(given, gpu=given.gpu_jobs > 0)
+    vp.run(cells, workers=workers, db=given.db, host=given.host, on_change=given.on_change)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
     python tasks/cellpose_two_channels.py membranes.ome.zarr nuclei.ome.zarr cells.ome.zarr --diameter 30
     python tasks/cellpose_two_channels.py raw.tif raw.tif cells.ome.zarr --diameter 30 --channels 1 0
 
-Stop it at any time: the same command continues.
+Stop it at any time: the same command continues. To try another --cellprob-threshold, add --redo: the flows
+are kept, so the network does not run again.
 """
 
 import argparse
@@ -39,6 +40,15 @@ def arguments(description):
     parser.add_argument("--sigma", type=float, default=1, help="of the smoothing, in voxels along x")
     parser.add_argument("--weights", help="a Cellpose model's name or file; by default, Cellpose's own")
     parser.add_argument("--block", type=int, nargs="+", help="in voxels")
+    parser.add_argument("--cellprob-threshold", type=float, help="lower finds more cells; by default 0")
+    parser.add_argument(
+        "--redo",
+        dest="on_change",
+        action="store_const",
+        const="redo",
+        default="refuse",
+        help="what has changed",
+    )
     return parser
 
 
@@ -55,12 +65,14 @@ def segmentation(given, gpu=None):
     return vp.segment(
         cells,
         given.out,
-        model=vp.Cellpose(given.weights, diameter=given.diameter, gpu=gpu),
+        model=vp.Cellpose(
+            given.weights, diameter=given.diameter, gpu=gpu, cellprob_threshold=given.cellprob_threshold
+        ),
         preprocess=[
             (with_nuclei, {"nuclei": nuclei}),
             (smoothed, {"sigmas": [given.sigma * n for n in per_axis]}),
         ],
-        # The model needs one diameter, and the smoothing spoils the outer voxels of the halo.
+        # Following the flows starts with one diameter, and the smoothing needs its own reach.
         halo=[math.ceil((given.diameter + REACH * given.sigma) * n) for n in per_axis],
         block=given.block[0] if given.block and len(given.block) == 1 else given.block,
     )
@@ -78,7 +90,7 @@ def main():
     parser = arguments(__doc__)
     parser.add_argument("--workers", type=int, help="by default, one for each core and GPU")
     given = parser.parse_args()
-    vp.run(segmentation(given), workers=given.workers)
+    vp.run(segmentation(given), workers=given.workers, on_change=given.on_change)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def pytest_runtest_setup(item):
 def pytest_runtest_makereport(item):
     report = yield
     needed = [name for name in REQUIRED_IN_CI if item.get_closest_marker(name)]
-    if os.environ.get("CI") and report.skipped and needed and "VOLPROC_TEST_DATA" not in str(report.longrepr):
+    if os.environ.get("CI") and report.skipped and needed and "VOLPROC_TEST_" not in str(report.longrepr):
         report.outcome = "failed"
         report.longrepr = f"a {needed[0]} test may not be skipped in CI: {report.longrepr}"
     return report

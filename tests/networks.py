@@ -87,6 +87,39 @@ def uphill(_, batch):
     return torch.tensor(np.array(outputs, np.float32)), torch.ones(len(batch), 256)
 
 
+def climbing(_, batch):
+    """Stands for a network's `forward` on images from `hills`, whose cells may touch.
+
+    As with a real network, its result depends on all of a tile, on the place in it, and on each channel.
+    """
+    import cv2
+    import torch
+
+    tiles = batch.float().cpu().numpy()
+    height, width = tiles.shape[2:]
+    ramp = np.add.outer(np.linspace(-0.3, 0.3, height), np.linspace(-0.2, 0.2, width)).astype(np.float32)
+    outputs = np.empty((len(tiles), 3, height, width), np.float32)
+    for tile, output in zip(tiles, outputs, strict=True):
+        plane = tile[0] + 0.2 * tile[1:].sum(axis=0)
+        slope = np.array(np.gradient(cv2.GaussianBlur(plane, (0, 0), 2)))
+        output[:2] = 5 * slope / np.sqrt((slope**2).sum(axis=0) + 0.001)
+        output[2] = 5 * np.tanh(12 * (plane - 0.12)) + ramp - plane.mean()
+    return torch.from_numpy(outputs), torch.ones(len(batch), 256)
+
+
+def hills(shape, diameter=18, keep=1, seed=0):
+    """An image of generated cells, each of which is brightest in its middle, scaled for a network."""
+    from scipy import ndimage
+
+    from volproc.algorithms.segmentation.cells import cells
+
+    labels = cells(shape, diameter, keep, seed)
+    is_inner = (labels > 0) & (ndimage.maximum_filter(labels, 3) == ndimage.minimum_filter(labels, 3))
+    heights = (labels > 0) * 0.15 + ndimage.distance_transform_edt(is_inner) * 2 / diameter
+    noise = np.random.default_rng(seed).normal(0, 0.01, shape)
+    return (heights + noise).astype(np.float32)
+
+
 def _examples():
     """Planes of (image, foreground, flow y, flow x), from a dense and a sparse volume."""
     from cellpose import dynamics

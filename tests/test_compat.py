@@ -12,7 +12,7 @@ import zarr
 from scipy import ndimage
 
 import volproc as vp
-from tests.networks import balls, installed
+from tests.networks import balls, installed, network_class
 from volproc import compat
 from volproc.algorithms.labels import renumber
 from volproc.compat.arguments import workers_for
@@ -75,7 +75,7 @@ def test_an_earlier_result_is_replaced_but_other_files_are_not(evaluate, tmp_pat
 
 
 @pytest.mark.cellpose
-@pytest.mark.parametrize(("change", "again"), [({}, 2), ({"niter": 41}, 4)])
+@pytest.mark.parametrize(("change", "again"), [({}, 2), ({"niter": 41, "method": "blocks"}, 4)])
 def test_an_interrupted_call_continues_unless_its_arguments_changed(evaluate, monkeypatch, change, again):
     real, calls = cellpose_models().CellposeModel.eval, []
 
@@ -88,9 +88,21 @@ def test_an_interrupted_call_continues_unless_its_arguments_changed(evaluate, mo
 
     monkeypatch.setattr(cellpose_models().CellposeModel, "eval", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
-        evaluate()
+        evaluate(eval_kwargs=EVAL | {"method": "blocks"})
     assert np.array_equal(evaluate(eval_kwargs=EVAL | change)[0][:], DISCS)
     assert len(calls) == 3 + again
+
+
+@pytest.mark.cellpose
+def test_an_interrupted_call_keeps_the_flows(evaluate, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr("volproc.algorithms.flows.following.Follower.find_objects", interrupted)
+        evaluate()
+    monkeypatch.setattr(network_class(), "forward", pytest.fail)
+    assert np.array_equal(evaluate()[0][:], DISCS)
 
 
 @pytest.mark.cellpose

@@ -9,7 +9,7 @@ import pytest
 import volproc as vp
 from volproc import compat
 
-NEED_CELLPOSE = {"Cellpose", "distributed_eval", "process_block"}
+NEED_CELLPOSE = {"Cellpose", "flows", "distributed_eval", "process_block"}
 MADE_BY_VOLPROC = (vp.Volume, vp.Table)  # users never call these classes
 
 

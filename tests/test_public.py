@@ -36,6 +36,8 @@ MEMBERS = {
     "Threshold": "__call__",
     "Watershed": "__call__",
     "Cellpose": "__call__",
+    "FollowFlows": "__call__",
+    "Sweep": "options previews counts save _repr_png_",
     "RunFailed": "report",
 }
 ALL_FIELDS_PUBLIC = ("Plan", "PlannedStage", "Report", "StageReport", "Failure")
@@ -81,6 +83,8 @@ def examples(folder):
         "Threshold": vp.Threshold,
         "Watershed": vp.Watershed,
         "Cellpose": vp.Cellpose,
+        "FollowFlows": vp.FollowFlows,
+        "Sweep": vp.preview(image, model=vp.Threshold(), sweep={"threshold": [100]}),
         "RunFailed": failed.value,
         "Plan": plan,
         "PlannedStage": plan.stages[0],

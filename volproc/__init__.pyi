@@ -20,6 +20,8 @@ from .ops.measure.operation import measure as measure
 from .ops.measure.table import Table as Table
 from .ops.pyramid.operation import pyramid as pyramid
 from .ops.resample.operation import resample as resample
+from .ops.segment.flows.model import FollowFlows as FollowFlows
+from .ops.segment.flows.operation import flows as flows
 from .ops.segment.models.cellpose.model import Cellpose as Cellpose
 from .ops.segment.models.threshold import Threshold as Threshold
 from .ops.segment.models.watershed import Watershed as Watershed

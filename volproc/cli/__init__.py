@@ -23,6 +23,7 @@ from volproc.version import VERSION
 # Each command, in the order of the help, with the subpackage that has a module of its name.
 COMMANDS = {
     "segment": "operations",
+    "flows": "operations",
     "preview": "checks",
     "audit": "checks",
     "measure": "operations",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -30,6 +31,7 @@ from volproc.engine.workfolder.clean import clean
 from volproc.errors import InputError, StaleOutput
 from volproc.graph.grid import Grid
 from volproc.ops.segment.preview.sampling import sample_blocks
+from volproc.ops.segment.routes import choose_route
 from volproc.ops.segment.segmenter import Segmenter
 from volproc.storage.zarr_n5.image_output import ImageOutput
 
@@ -244,8 +246,12 @@ def _label_core(segmenter: Segmenter, grid: Grid, read_roi: Roi, core: Roi) -> t
     read_patch = segmenter.patch_reader()
     patch = read_patch(0, read_roi, core)
     assert patch is not None  # there is no mask
-    with segmenter.load_model(sample.statistics) as label:
-        labels, _ = renumber(label(patch), segmenter.merge_rules().min_size)
+    route = choose_route(segmenter, earlier={})
+    for note in route.notes:
+        logging.getLogger("volproc").warning("%s", note)
+    with route.load(partial(sample.statistics, segmenter.model), folders={}) as loaded:
+        label = route.label_function(loaded, folders={})
+        labels, _ = renumber(label(patch), route.merge_rules().min_size)
     return renumber(labels[patch.core_box()])
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from volproc.engine.planning.dag import check_distinct_outputs, ordered
+from volproc.engine.planning.remaining import disk_warnings, unfinished_stages
 from volproc.engine.planning.replacing import check_replacements, deleted_paths, notes_on_kept
 from volproc.engine.planning.resources import WORKER_MEMORY
 from volproc.engine.planning.resume import Decision, Policy, decide
@@ -31,6 +32,7 @@ class PlannedStage:
     memory: int  # an estimate for each worker, in bytes
     needs: str  # the class of worker
     detail: str  # such as the method that was chosen
+    disk: int  # the most bytes that it leaves in the work folder, or 0 if they are few
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ def plan(
             all_stages += stages
             lines.append(f"{operation.name} -> {operation.path} ({_state(decision)})")
             lines += [f"  {line}" for line in _table(stages) + _notes(decision, decisions)]
+        lines += disk_warnings(decisions, unfinished_stages(decisions, policy.db))
     return Plan(all_stages, "\n".join(lines))
 
 
@@ -115,6 +118,7 @@ def _planned_stages(decision: Decision, policy: Policy) -> list[PlannedStage]:
             memory=WORKER_MEMORY + stage.memory(),
             needs="gpu if any" if stage.prefers_gpu and stage.needs == "cpu" else stage.needs,
             detail=stage.detail(),
+            disk=stage.disk(),
         )
         for stage in decision.stages
     ]
@@ -146,6 +150,10 @@ def _notes(decision: Decision, decisions: list[Decision]) -> list[str]:
     notes += [f"deletes: {path}" for path in deleted_paths(decision)]
     notes += [f"changed: {change}" for change in decision.changes]
     notes += decision.operation.notes()
+    for stage in decision.stages:
+        if stage.disk():
+            size = format_bytes(stage.disk())
+            notes.append(f"disk: stage {stage.name} keeps up to {size} in {decision.folder.path}")
     if decision.manifest.recipe is None:
         notes.append("the number of blocks is an estimate until the layout is computed")
     return notes

@@ -21,6 +21,7 @@ from volproc.engine.driver.output_run import OutputRun
 from volproc.engine.driver.phase_loop import PhaseRunner, drive
 from volproc.engine.driver.progress import Progress
 from volproc.engine.planning.dag import check_distinct_outputs, ordered
+from volproc.engine.planning.remaining import disk_warnings, unfinished_stages
 from volproc.engine.planning.replacing import check_replacements
 from volproc.engine.planning.resources import Workers, is_serial, pools_for
 from volproc.engine.planning.resume import Decision, Policy, decide_for_run
@@ -125,8 +126,11 @@ def run(
         # 1. Decide. Whatever refuses the run does so here, before anything is written.
         decisions = [decide_for_run(operation, policy) for operation in operations]
         check_replacements(decisions)
-        stages = [stage for each in decisions if not each.manifest.complete for stage in each.stages]
+        left = unfinished_stages(decisions, policy.db)
+        stages = list(left)
         pools = pools_for(workers, stages, policy.db, host, port) if stages and not in_this_process else None
+        for warning in disk_warnings(decisions, left):
+            log.warning("warning: %s", warning)
 
         # 2. Claim the outputs that need work, and save the plan with them.
         renew_manifests(decisions)

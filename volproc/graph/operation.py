@@ -187,6 +187,17 @@ class Operation(ABC):
         remembered = self._finished_manifest.workdir if self._finished_manifest else self._last_workdir
         return run_state.current().workdirs.get(self, remembered)
 
+    def earlier_recipe(self) -> Recipe:
+        """Return the recipe by which the outputs were begun. It is empty if they are new, or being replaced.
+
+        With it, `stages` can go on as an output began, where a new one would be made in another way.
+        """
+        state = run_state.current()
+        if self in state.earlier_recipes:
+            return state.earlier_recipes[self] or {}
+        manifest = self.read_manifest(self.workdir)  # in a worker, the one that the driver has just stored
+        return (manifest and manifest.recipe) or {}
+
     def remember_workdir(self, workdir: str | None) -> None:
         """Note where the work folder was last looked for. The manifest of a single file is only there."""
         self._last_workdir = workdir

@@ -28,6 +28,8 @@ class RunState:
     saved_recipes: dict[Any, Recipe] = field(default_factory=dict)
     # The results that a recipe refers to, by the name of their stage and by their key in its recipe.
     results_read: dict[Any, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    # By operation: the stored recipe that this run goes on from. None if the output is new or replaced.
+    earlier_recipes: dict[Any, Recipe | None] = field(default_factory=dict)
     # By result: its files, as this run first saw them. None for a result whose files need no check.
     file_states: dict[Any, FileState | None] = field(default_factory=dict)
     # By `FileState.key`: the digests of the files that this run or an earlier one has read.

@@ -67,6 +67,10 @@ class Stage(ABC):
     reuses_arrays = True
     # True if the stage should get GPU workers when the run has any.
     prefers_gpu = False
+    # False where the block function must leave any GPU alone, as in a CPU worker.
+    may_use_gpu = True
+    # True if one block can keep many cores busy. If there are few blocks, local workers get more threads.
+    uses_threads = False
 
     # These exist once the stage is bound to a run.
     key: str  # names its rows in the ledger
@@ -129,6 +133,16 @@ class Stage(ABC):
         metas = [volume.meta for volume in (*self.inputs, *self.outputs)]
         bytes_per_voxel = sum(meta.n_channels * meta.dtype.itemsize for meta in metas)
         return 3 * voxels * bytes_per_voxel
+
+    def disk(self) -> int:
+        """Return about how many bytes the stage leaves in the work folder at most, if that can be much."""
+        return 0
+
+    def read_ahead(self, block: Any) -> None:
+        """Read what the block function will need for a `Block`, while a GPU worker computes another."""
+        for volume in self.inputs:
+            if self.reads_locally(volume):
+                block.prefetch(volume)
 
     def detail(self) -> str:
         """Return a few words for the printed plan, such as the method that was chosen."""

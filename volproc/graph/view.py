@@ -35,7 +35,7 @@ class View:
         """Check the `given` options against a volume with `meta`. Errors name it as `owner`."""
         axes = meta.spatial_axes
         check_option = {
-            "channel": lambda value: _checked_channel(value, meta, owner),
+            "channel": lambda value: channel_index(value, meta, owner),
             "time": lambda value: _checked_index("time", value, meta.n_times, owner),
             "roi": lambda value: _checked_roi(value, meta, owner),
             "voxel_size": lambda value: checks.reals_per_axis(
@@ -146,7 +146,7 @@ def _checked_index(name: str, value: Any, count: int, owner: object) -> int:
     return index
 
 
-def _checked_channel(value: Any, meta: Meta, owner: object) -> int:
+def channel_index(value: Any, meta: Meta, owner: object) -> int:
     """Return the index of a channel that is given by index or name. An exact name wins over another case."""
     if not isinstance(value, str):
         return _checked_index("channel", value, meta.n_channels, owner)

@@ -6,8 +6,10 @@ other blocks. Each remaining block then calls `Mask.read`.
 
 from __future__ import annotations
 
+import functools
 import io
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +33,7 @@ _SURVEY_FILE = "wanted.npy"
 _BEYOND_MASK = -1
 
 Indices = NDArray[np.int64]  # of voxels along one axis
+Spans = Sequence[Sequence[slice]]  # for each spatial axis, some runs of source voxels
 
 
 class Mask:
@@ -71,31 +74,47 @@ class Mask:
         inside[tuple(covered_box)] = self._read_voxels(time, indices)
         return inside
 
-    def survey(self, grid: Grid, folder: Path) -> None:
-        """Store in `folder` which blocks hold a voxel that is inside, unless the mask is too large."""
+    def survey(self, grid: Grid, folder: Path, spans: Spans | None = None) -> None:
+        """Store in `folder` which blocks hold a voxel that is inside, unless the mask is too large.
+
+        `spans` has the source voxels that count for the blocks along each axis, if not those of `grid`.
+        """
         mask = self.volume.meta
         if math.prod(mask.shape) > _SURVEY_LIMIT:
             return
+        if spans is None:
+            spans = [
+                [slice(start, start + side) for start in range(0, length, side)]
+                for length, side in zip(grid.shape, grid.block, strict=True)
+            ]
         wanted = np.zeros(grid.counts, bool)
         # A mask with a single time point serves for all the time points of the source.
-        wanted[...] = [self._blocks_inside(time, grid) for time in range(mask.n_times)]
+        wanted[...] = [self.any_inside(time, spans) for time in range(mask.n_times)]
         buffer = io.BytesIO()
         np.save(buffer, wanted.ravel())
         write_bytes(folder / _SURVEY_FILE, buffer.getvalue())
 
-    def _blocks_inside(self, time: int, grid: Grid) -> NDArray[np.bool_]:
-        """Return an array with one element for each block of a time point: whether any voxel is inside."""
-        used = [_distinct_in_mask(voxels) for voxels in self._mask_voxels]
-        inside = self._read_voxels(time, used)
-        # One axis after another, reduce the mask voxels under each row of blocks to a single plane.
-        for axis, side in enumerate(grid.block):
-            voxels = self._mask_voxels[axis]
-            planes = []
-            for start in range(0, len(voxels), side):
-                positions = np.searchsorted(used[axis], _distinct_in_mask(voxels[start : start + side]))
-                planes.append(inside.take(positions, axis).any(axis))
-            inside = np.stack(planes, axis)
-        return inside
+    def any_inside(self, time: int, spans: Spans) -> NDArray[np.bool_]:
+        """Return for each combination of one span of each axis whether any source voxel in it is inside."""
+        under_spans = [
+            [_distinct_in_mask(voxels[span]) for span in along_axis]
+            for voxels, along_axis in zip(self._mask_voxels, spans, strict=True)
+        ]
+        used = [np.unique(np.concatenate([np.empty(0, np.int64), *each])) for each in under_spans]
+        if not all(map(len, used)):
+            return np.zeros(tuple(map(len, spans)), bool)
+
+        def reduced(inside: NDArray[np.bool_], axis: int) -> NDArray[np.bool_]:
+            """Reduce the mask voxels under each span of an axis to a single plane."""
+            positions = [np.searchsorted(used[axis], voxels) for voxels in under_spans[axis]]
+            return np.stack([inside.take(each, axis).any(axis) for each in positions], axis)
+
+        slab_count = min(math.ceil(math.prod(map(len, used)) / _READ_LIMIT), len(used[0]))
+        slabs = []
+        for slab in np.array_split(used[0], slab_count):
+            inside = self._read_voxels(time, [slab, *used[1:]])
+            slabs.append(functools.reduce(reduced, range(1, len(used)), inside))
+        return reduced(np.concatenate(slabs), 0)
 
     def _read_voxels(self, time: int, indices: list[Indices]) -> NDArray[np.bool_]:
         """Return whether the mask is not 0 at each combination of the sorted `indices` of its axes."""

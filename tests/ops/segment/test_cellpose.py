@@ -21,6 +21,7 @@ from volproc.ops.segment.models.cellpose.installed import cellpose_models, major
 pytestmark = pytest.mark.cellpose
 slow = partial(pytest.param, marks=pytest.mark.slow)
 DISCS = balls((80, 120), [(20, 20), (40, 60), (60, 100)])
+both_methods = pytest.mark.parametrize("method", ["flows", "blocks"])
 BALLS = balls((36, 36, 72), [(18, 18, 17), (18, 18, 54)])
 
 
@@ -112,8 +113,9 @@ def test_the_real_network_runs_with_the_weights_of_the_file(random_weights, monk
         slow(BALLS, (18, 36, 54), {"stitch_threshold": 0.2}),
     ],
 )
-def test_blocks_do_not_show(cellpose, tmp_path, truth, block, options):
-    model = cellpose(**options)
+@both_methods
+def test_blocks_do_not_show(cellpose, tmp_path, truth, block, options, method):
+    model = cellpose(**options, method=method)
     score = seam_score(model(lit(truth)), segmented(lit(truth), tmp_path, model, block=block), block)
     assert (score.cut > 0, score.wrong) == (True, 0)
 
@@ -129,7 +131,7 @@ def test_the_network_pools_each_block_as_it_pools_the_whole_volume(cellpose, mon
         return networks.uphill(net, 0 * batch)
 
     monkeypatch.setattr(networks.network_class(), "forward", forward)
-    model = cellpose(normalize=False)
+    model = cellpose(normalize=False, method="blocks")
     model(image)
     whole = places.copy()
     segmented(image, tmp_path, model, block=(21, 19, 23)[-len(shape) :], halo=(1, 6, 7)[-len(shape) :])
@@ -143,15 +145,17 @@ def test_faint_noise_beside_bright_nuclei_makes_no_objects(cellpose, tmp_path):
     assert same(segmented(image, tmp_path, cellpose(), block=64), truth)
 
 
-def test_an_object_that_fills_a_small_block_is_kept(cellpose, tmp_path):
+@both_methods
+def test_an_object_that_fills_a_small_block_is_kept(cellpose, tmp_path, method):
     truth = balls((30, 120), [(15, 104)])
-    assert same(segmented(lit(truth), tmp_path, cellpose(), block=(30, 90), halo=2), truth)
+    assert same(segmented(lit(truth), tmp_path, cellpose(method=method), block=(30, 90), halo=2), truth)
 
 
-def test_min_size_counts_the_whole_object(cellpose, tmp_path):
+@both_methods
+def test_min_size_counts_the_whole_object(cellpose, tmp_path, method):
     truth = balls((40, 120), [(20, 60)])
     image = lit(truth + balls(truth.shape, [(20, 20)], radius=9))
-    model = cellpose(min_size=500)
+    model = cellpose(min_size=500, method=method)
     assert same(segmented(image, tmp_path, model, block=(40, 60), halo=3), truth)
     assert same(model(image), truth)
 
@@ -163,24 +167,29 @@ def test_a_volume_of_one_plane_is_segmented_as_that_plane(cellpose, tmp_path, op
 
 @pytest.mark.parametrize("shape", [(1, 40), (40, 1), (2, 40, 40), (3, 1, 40), (5, 40, 2)])
 @pytest.mark.parametrize("diameter", [30, 100])
-def test_thin_arrays_keep_their_shape(cellpose, shape, diameter):
+def test_thin_arrays_keep_their_shape(cellpose, tmp_path, shape, diameter):
     image = np.random.default_rng(0).integers(0, 200, shape, np.uint8)
     assert cellpose(diameter=diameter)(image).shape == shape
+    assert segmented(image, tmp_path, cellpose(diameter=diameter)).shape == shape
 
 
-def test_stitching_gives_a_new_id_after_an_empty_plane(cellpose):
+def test_stitching_gives_a_new_id_after_an_empty_plane(cellpose, tmp_path):
     truth = np.stack([DISCS, 0 * DISCS, np.where(DISCS > 0, DISCS + 3, 0)])
     assert same(cellpose(stitch_threshold=0.2)(lit(truth)), truth)
+    assert same(segmented(lit(truth), tmp_path, cellpose(stitch_threshold=0.2)), truth)
 
 
-def test_planes_stay_apart_without_3d_or_stitching(cellpose, tmp_path):
+@both_methods
+def test_planes_stay_apart_without_3d_or_stitching(cellpose, tmp_path, method):
     truth = np.stack([np.where(DISCS > 0, DISCS + 3 * z, 0) for z in range(3)])
-    assert same(segmented(lit(truth), tmp_path, cellpose(do_3D=False), block=(2, 80, 60)), truth)
+    assert same(
+        segmented(lit(truth), tmp_path, cellpose(do_3D=False, method=method), block=(2, 80, 60)), truth
+    )
 
 
 def test_anisotropy_and_halo_come_from_the_voxel_size(cellpose, calls, tmp_path):
     truth = balls((10, 36, 36), [(5, 18, 18)], squash=4)
-    labels = segmented(vp.open(lit(truth), voxel_size=(2, 0.5, 0.5)), tmp_path, cellpose())
+    labels = segmented(vp.open(lit(truth), voxel_size=(2, 0.5, 0.5)), tmp_path, cellpose(method="blocks"))
     assert labels.max() == 1
     assert [(options["do_3D"], options["anisotropy"]) for _, options in calls] == [(True, 4)]
     assert cellpose().halo((2, 0.5, 0.5)) == cellpose(anisotropy=4).halo((1, 1, 1)) == (8, 30, 30)
@@ -241,6 +250,8 @@ def test_the_defaults_of_cellpose_are_left_alone(cellpose):
         ({"max_size_fraction": 0.4}, "fraction of the block"),
         ({"channel_axis": 1}, "vp.open"),
         ({"diameter": 0}, "diameter must be a positive"),
+        ({"method": "tiles"}, "one of flows, blocks"),
+        ({"batch_size": 0}, "at least 1"),
         ({"gpu": 1}, "True, False or unset"),
         ({"normalize": (99, 1)}, "a low and a higher"),
         ({"normalize": (1, 101)}, "from 0 to 100"),
@@ -290,8 +301,15 @@ def test_weights_that_would_leave_layers_random_are_refused(tmp_path):
         vp.Cellpose(tmp_path / "partial")(lit(DISCS))
 
 
-def test_other_weights_are_a_change_but_a_moved_file_or_device_is_not(uphill_weights, calls, tmp_path):
-    first = segmented(lit(DISCS), tmp_path, vp.Cellpose(uphill_weights))
+@both_methods
+def test_other_weights_are_a_change_but_a_moved_file_or_device_is_not(
+    uphill_weights, monkeypatch, tmp_path, method
+):
+    calls = []
+    monkeypatch.setattr(
+        networks.network_class(), "forward", lambda *call: calls.append(1) or networks.uphill(*call)
+    )
+    first = segmented(lit(DISCS), tmp_path, vp.Cellpose(uphill_weights, method=method))
     moved = shutil.copy(uphill_weights, tmp_path / "moved")
     assert same(segmented(lit(DISCS), tmp_path, vp.Cellpose(moved, gpu=False, batch_size=2)), first)
     assert len(calls) == 1
@@ -351,12 +369,13 @@ def test_an_unset_gpu_says_so_when_torch_cannot_use_the_device(cellpose, no_gpu,
 
 
 @pytest.mark.cellpose(version=4)
-def test_version_4_runs_in_worker_processes(random_weights, tmp_path):
+@both_methods
+def test_version_4_runs_in_worker_processes(random_weights, tmp_path, method):
     class Tiny(vp.Cellpose):
         def load(self, context):
             networks.network_class().forward = networks.uphill
             return super().load(context)
 
-    model = Tiny(random_weights, diameter=30, use_bfloat16=False)
+    model = Tiny(random_weights, diameter=30, use_bfloat16=False, method=method)
     vp.run(cells := vp.segment(lit(DISCS), tmp_path / "out.zarr", model=model, block=64), workers=2)
     assert same(cells.read(), DISCS)

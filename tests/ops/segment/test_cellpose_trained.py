@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import volproc as vp
+from tests.flows import assert_like_cellpose, segmented, whole_volume
 from tests.networks import DIAMETER
 from volproc.algorithms.segmentation.cells import cells, render
 from volproc.algorithms.segmentation.seams import seam_score
@@ -28,10 +29,12 @@ def whole(weights, image, gpu=False, **options):
     return network.eval(image, channels=[0, 0], **{"diameter": DIAMETER} | options)[0]
 
 
-def score(weights, folder, shape, block, gpu=False, keep=1, squash=1, diameter=DIAMETER, **options):
+def score(
+    weights, folder, shape, block, gpu=False, keep=1, squash=1, diameter=DIAMETER, method=None, **options
+):
     image = render(cells(shape, diameter, keep, seed=3))[::squash]
     source = vp.open(image, voxel_size=(squash, *[1] * (len(shape) - 1)))
-    model = vp.Cellpose(weights, diameter=diameter, gpu=gpu, **options)
+    model = vp.Cellpose(weights, diameter=diameter, gpu=gpu, method=method, **options)
     labels = vp.segment(source, folder / "cells.ome.zarr", model=model, block=block)
     vp.run(labels, workers=0, progress=False)
     expected = whole(weights, image, gpu, anisotropy=squash, diameter=diameter, **options)
@@ -45,10 +48,26 @@ def score(weights, folder, shape, block, gpu=False, keep=1, squash=1, diameter=D
     [((384, 384), (96, 96), 100), ((24, 64, 96), (24, 64, 48), 4)],
     ids=["2D", "3D"],
 )
-def test_at_most_20_in_1000_cut_objects_are_wrong(cellpose_weights, tmp_path, shape, block, cut):
-    found = score(cellpose_weights, tmp_path, shape, block)
+def test_by_blocks_at_most_20_in_1000_cut_objects_are_wrong(cellpose_weights, tmp_path, shape, block, cut):
+    found = score(cellpose_weights, tmp_path, shape, block, method="blocks")
     assert found.cut >= cut
     assert found.per_thousand <= 20
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("shape", "squash", "options"),
+    [((240, 300), 1, {"diameter": 22}), ((16, 20, 230), 2, {"flow3D_smooth": 1})],
+    ids=["2D, resized", "3D, anisotropic"],
+)
+def test_by_flows_no_object_is_wrong(cellpose_weights, tmp_path, shape, squash, options):
+    labels = cells(shape, options.get("diameter", DIAMETER), seed=3)
+    image = ((render(labels)[::squash] - 20.0) / 180).astype(np.float32)
+    source = vp.open(image, voxel_size=(squash, *[1] * (len(shape) - 1)))
+    model = vp.Cellpose(cellpose_weights, gpu=False, normalize=False, **options)
+    expected, _ = whole_volume(cellpose_weights, image, anisotropy=squash, **options)
+    assert expected.max() > 20
+    assert_like_cellpose(segmented(source, tmp_path / "cells.zarr", model, block=50), expected)
 
 
 @on_cpu
@@ -87,18 +106,34 @@ def test_the_command_leaves_no_seams_and_the_audit_agrees(cellpose_weights, tmp_
     ],
     ids=["2D", "3D", "sparse", "anisotropic", "resized"],
 )
-def test_on_a_gpu_at_most_20_in_1000_cut_objects_are_wrong(cellpose_weights, tmp_path, shape, block, options):
-    assert score(cellpose_weights, tmp_path, shape, block, gpu=True, **options).per_thousand <= 20
+@pytest.mark.parametrize("method", ["flows", "blocks"])
+def test_on_a_gpu_at_most_20_in_1000_cut_objects_are_wrong(
+    cellpose_weights, tmp_path, shape, block, options, method
+):
+    assert (
+        score(cellpose_weights, tmp_path, shape, block, gpu=True, method=method, **options).per_thousand <= 20
+    )
+
+
+@on_gpu
+def test_on_a_gpu_the_flows_are_those_of_the_whole_volume(cellpose_weights, tmp_path):
+    image = ((render(cells((240, 100, 460), DIAMETER)) - 20.0) / 180).astype(np.float32)
+    flows = vp.flows(
+        image, tmp_path / "flows.zarr", model=vp.Cellpose(cellpose_weights, gpu=True, normalize=False)
+    )
+    vp.run(flows, progress=False)
+    np.testing.assert_allclose(flows.read(), whole_volume(cellpose_weights, image, gpu=True)[1], atol=0.05)
 
 
 @on_gpu
 @pytest.mark.parametrize("gpu", [True, None, False])
 def test_each_gpu_gets_one_worker_whose_network_is_on_it(cellpose_weights, tmp_path, gpu):
     class Watched(vp.Cellpose):
-        def _segment(self, network, *rest):
-            where = f"{network.net.device.type} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
-            (tmp_path / f"{os.getpid()}.pid").write_text(where)
-            return super()._segment(network, *rest)
+        def load(self, context):
+            for loaded in super().load(context):
+                where = f"{loaded.network.cellpose.net.device.type} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
+                (tmp_path / f"{os.getpid()}.pid").write_text(where)
+                yield loaded
 
     image = render(cells((256, 256), DIAMETER))
     labels = vp.segment(image, tmp_path / "out.zarr", model=Watched(cellpose_weights, gpu=gpu), block=64)

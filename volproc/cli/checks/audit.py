@@ -39,12 +39,11 @@ def audit(out: str, windows: int, seed: int, workdir: str | None, as_json: bool)
     if manifest.operation != "segment":
         raise InputError(f"{out} was made by {manifest.operation}; only a segmentation can be audited")
     manifest.require_complete(out)
-    predict_folder = location.folder.stages / manifest.stage_key("predict")
     tell = partial(click.echo, err=True)
     plan = load_plan(location.folder)
     with plan.activate():
         operation = plan.operation_at(location)
-        result = auditing.audit(operation, predict_folder, windows=windows, seed=seed, tell=tell)
+        result = auditing.audit(operation, location.folder.stages, windows=windows, seed=seed, tell=tell)
     write_json(location.folder.path / "audit.json", result.to_json())
     if as_json:
         click.echo(json.dumps(result.to_json(), indent=1))

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from volproc.cli.operations.segment import segment_options
+from volproc.cli.operations.segment import preview_options
 from volproc.cli.options import INTS, source_options
 
 
@@ -17,12 +17,13 @@ from volproc.cli.options import INTS, source_options
 @click.option(
     "--at", type=INTS, metavar="Z,Y,X", help="A voxel of the block.  [default: a block with signal]"
 )
-@segment_options
+@preview_options
 @source_options
 def preview(source: str, picture: str, at: Any, segmenting: dict[str, Any], opening: dict[str, Any]) -> None:
     """Segment one block, and estimate the whole run.
 
-    It writes only a picture of the block, to PNG (by default preview.png).
+    It writes only a picture of the block, to PNG (by default preview.png). With --sweep, that is a contact
+    sheet with each combination of the values.
     """
     import volproc as vp
     from volproc.ops.segment.preview.result import picture_path

@@ -1,7 +1,9 @@
-"""`volproc segment`, and the flags that it shares with `preview`."""
+"""`volproc segment`, and the flags that it shares with `preview` and `flows`."""
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import json
 from typing import Any
 
@@ -15,27 +17,46 @@ from volproc.errors import InputError
 _JSON_SPELLING = {"True": "true", "False": "false", "None": "null"}
 
 
-def _parse_eval_option(text: str) -> tuple[str, Any]:
+def parse_option(text: str) -> tuple[str, Any]:
     """Return the name and value in NAME=VALUE. The value is read as JSON, else as a list, else as text."""
     name, equals, value = text.partition("=")
     if not name or not equals:
         raise ValueError(f"{text!r} is not NAME=VALUE, such as cellprob_threshold=-1.")
-    as_json = _JSON_SPELLING.get(value, value)
-    as_list = f"[{as_json.strip('()')}]"  # for 1,99 and (1,99)
-    for candidate in (as_json, as_list):
-        try:
-            return name, json.loads(candidate)
-        except ValueError:
-            continue
-    return name, value
+    as_list = f"[{value.strip('()')}]"  # for 1,99 and (1,99)
+    for candidate in (value, as_list):
+        with contextlib.suppress(ValueError):
+            return name, _from_json(candidate)
+    words = [_parse_word(word.strip()) for word in value.split(",")]  # for GFP,DAPI
+    return name, words if len(words) > 1 else value
 
 
-def _make_cellpose(flags: dict[str, Any]) -> Any:
+def _from_json(text: str) -> Any:
+    return json.loads(_JSON_SPELLING.get(text, text))
+
+
+def _parse_word(word: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return _from_json(word)
+    return word
+
+
+def make_cellpose(flags: dict[str, Any]) -> Any:
     eval_options = dict(flags.get("eval", ()))
     for name in ("model", "diameter", "gpu"):
         if name in eval_options:
             raise InputError(f"--eval cannot set {name}; use --weights, --diameter or --gpu")
+    if "method" in flags:
+        eval_options["method"] = flags["method"]
     return vp.Cellpose(flags.get("weights"), flags.get("diameter"), flags.get("gpu"), **eval_options)
+
+
+def _make_follow_flows(flags: dict[str, Any]) -> Any:
+    options = dict(flags.get("eval", ()))
+    known = inspect.signature(vp.FollowFlows).parameters
+    for name in options:
+        if name not in known:
+            raise InputError(f"--model follow-flows has no option {name!r}; it has {', '.join(known)}")
+    return vp.FollowFlows(**options)
 
 
 def _make_threshold(flags: dict[str, Any]) -> Any:
@@ -50,7 +71,8 @@ def _make_watershed(flags: dict[str, Any]) -> Any:
 
 # The choices of --model. Each has the function that makes the model, and the flags that this function takes.
 MODELS = {
-    "cellpose": (_make_cellpose, ("weights", "diameter", "gpu", "eval")),
+    "follow-flows": (_make_follow_flows, ("eval",)),
+    "cellpose": (make_cellpose, ("weights", "diameter", "gpu", "method", "eval")),
     "threshold": (_make_threshold, ("threshold", "connectivity")),
     "watershed": (_make_watershed, ("diameter", "threshold")),
 }
@@ -66,11 +88,17 @@ def _make_model(choice: str, flags: dict[str, Any]) -> Any:
     return make(flags)
 
 
-def _segment_arguments(model: str, **given: Any) -> dict[str, Any]:
+def _segment_arguments(model: str, sweep: Any = (), **given: Any) -> dict[str, Any]:
     """Return the flags that were given as keyword arguments for `vp.segment` or `vp.preview`."""
     all_model_flags = {name for _, names in MODELS.values() for name in names}
     model_flags = {name: value for name, value in given.items() if name in all_model_flags}
     arguments = {name: value for name, value in given.items() if name not in all_model_flags}
+    if sweep:
+        arguments["sweep"] = {
+            name: values if isinstance(values, list) else [values] for name, values in sweep
+        }
+        if model == "watershed" and arguments["sweep"].get("diameter"):  # it cannot be made without one
+            model_flags.setdefault("diameter", arguments["sweep"]["diameter"][0])
     arguments["model"] = _make_model(model, model_flags)
     if "min_iou" in given:
         default_rules = arguments["model"].merge_rules(voxel_size=(1, 1, 1), halo=(1, 1, 1))
@@ -79,34 +107,48 @@ def _segment_arguments(model: str, **given: Any) -> dict[str, Any]:
     return arguments
 
 
-# A command with this decorator gets the argument `segmenting`, which `_segment_arguments` makes.
-segment_options = gathered(
-    "segmenting",
-    _segment_arguments,
+WEIGHTS = click.Option(
+    ["--weights"], metavar="NAME|PATH", help="Cellpose's pretrained model, or a file of weights."
+)
+DIAMETER = click.Option(["--diameter"], type=float, help="The diameter of an object, in voxels along x.")
+GPU = click.Option(["--gpu/--no-gpu"], default=None, help="Whether Cellpose must run on a GPU.")
+EVAL = click.Option(
+    ["--eval"], type=parse_option, multiple=True, metavar="NAME=VALUE", help="A Cellpose option; repeatable."
+)
+MASK = click.Option(["--mask"], metavar="PATH", help="A foreground mask, of any resolution.")
+_SWEEP = click.Option(
+    ["--sweep"],
+    type=parse_option,
+    multiple=True,
+    metavar="NAME=A,B,...",
+    help="Try these values of an option of the model; repeatable.",
+)
+_FLAGS = (
     click.Option(["--model"], type=click.Choice(list(MODELS)), required=True, help="What labels a block."),
-    click.Option(
-        ["--weights"], metavar="NAME|PATH", help="Cellpose's pretrained model, or a file of weights."
-    ),
-    click.Option(["--diameter"], type=float, help="The diameter of an object, in voxels along x."),
+    WEIGHTS,
+    DIAMETER,
     click.Option(["--threshold"], type=float, help="Foreground is above this value.  [default: automatic]"),
     click.Option(
         ["--connectivity"], type=int, help="For threshold: 1 faces, 2 edges, 3 corners.  [default: 1]"
     ),
-    click.Option(["--gpu/--no-gpu"], default=None, help="Whether Cellpose must run on a GPU."),
+    GPU,
     click.Option(
-        ["--eval"],
-        type=_parse_eval_option,
-        multiple=True,
-        metavar="NAME=VALUE",
-        help="A Cellpose option; repeatable.",
+        ["--method"],
+        type=click.Choice(["flows", "blocks"]),
+        help="Cellpose as on the whole volume, or on each block.  [default: flows]",
     ),
+    EVAL,
     click.Option(["--block"], type=INTS, help="The block, in voxels."),
     click.Option(["--halo"], type=INTS, help="The halo, in voxels.  [default: one diameter]"),
-    click.Option(["--mask"], metavar="PATH", help="A foreground mask, of any resolution."),
+    MASK,
     click.Option(["--merge"], type=click.Choice(["best", "any"]), help="How fragments join across a face."),
     click.Option(["--min-iou"], type=float, help="The overlap that a best match needs.  [default: 0.25]"),
     click.Option(["--min-size"], type=int, help="Drop objects of fewer voxels."),
 )
+
+# A command with one of these decorators gets the argument `segmenting`, which `_segment_arguments` makes.
+segment_options = gathered("segmenting", _segment_arguments, *_FLAGS)
+preview_options = gathered("segmenting", _segment_arguments, *_FLAGS, _SWEEP)
 
 
 @click.command()

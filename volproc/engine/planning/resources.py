@@ -173,6 +173,10 @@ def _share_cores(pools: dict[str, Pool], stages: Sequence[Stage]) -> dict[str, P
     most_blocks = max(stage.grid.count for stage in stages)
     local_pools = {name: pool for name, pool in pools.items() if isinstance(pool, Local)}
     counts = {name: min(pool.n, most_blocks) for name, pool in local_pools.items()}
+    threaded = [stage for stage in stages if stage.uses_threads and Pools(pools).class_of(stage) == "cpu"]
+    if threaded and "cpu" in local_pools and not local_pools["cpu"].threads:
+        # Such a stage takes most of the time, and workers without a block of it would leave their cores idle.
+        counts["cpu"] = min(counts["cpu"], sum(stage.grid.count for stage in threaded))
     shared = dict(pools)
     for name, pool in local_pools.items():
         threads = max(1, local.cores() // sum(counts.values()))

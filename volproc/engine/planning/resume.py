@@ -98,8 +98,21 @@ def decide(operation: Operation, policy: Policy) -> Decision:
     The outcome goes into the current `RunState`, where the recipes of later operations find it. So the
     operations that make the inputs must be decided first.
     """
-    state = run_state.current()
     stored, workdir = _find_stored(operation, policy.workdir)
+    is_replaced = stored is None or stored.void or (policy.overwrite and operation in policy.named)
+    decision = _decide(operation, policy, stored, workdir, is_replaced)
+    if decision.deletes and not is_replaced:
+        # A stale output is replaced after all, so the new one need not be made as that one was.
+        anew = _decide(operation, policy, stored, workdir, is_replaced=True)
+        return replace(anew, changes=decision.changes)
+    return decision
+
+
+def _decide(
+    operation: Operation, policy: Policy, stored: Manifest | None, workdir: str | None, is_replaced: bool
+) -> Decision:
+    state = run_state.current()
+    state.earlier_recipes[operation] = None if stored is None or is_replaced else stored.recipe
     input_paths = {name: result.path for name, result in operation.inputs.items()}
     manifest = Manifest(operation.name, inputs=input_paths, made_at=operation.path, workdir=workdir)
     manifest = replace(manifest, conventions=operation.conventions)
@@ -118,7 +131,7 @@ def decide(operation: Operation, policy: Policy) -> Decision:
 
     if stored is None:
         decision = _start(decision, policy)
-    elif stored.void or (policy.overwrite and operation in policy.named):
+    elif is_replaced:
         decision = replace(decision, deletes=True)
     elif operation.automatic:
         decision = _compare(decision, stored, replace(policy, on_change="redo"))

@@ -113,9 +113,8 @@ class Attempt:
         """Read the block's inputs now, while the worker is still computing the block before."""
         stage = self.context.stage
         with suppress(Exception):  # the block function will meet the same error, and it is reported then
-            for volume in stage.inputs:
-                if stage.reads_locally(volume) and self.context.inputs_are_done(self.block.index):
-                    self.block.prefetch(volume)
+            if self.context.inputs_are_done(self.block.index):
+                stage.read_ahead(self.block)
 
     def begin(self) -> bool:
         """Note the attempt in the ledger.

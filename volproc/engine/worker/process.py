@@ -165,6 +165,8 @@ class Worker:
         stage = self._stage(posted.stage)
         if list(stage.grid.counts) != posted.counts:
             raise InputError(f"stage {stage.name} has other blocks here than on the driver")
+        if posted.needs == "cpu":  # Apple's GPU cannot be hidden from the process
+            stage.may_use_gpu = False
         operation = self._operations[posted.stage[0]]
         context = StageContext(
             stage=stage,

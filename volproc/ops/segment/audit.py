@@ -3,7 +3,7 @@
 1. `_candidate_zones` picks places on the corners, edges and faces of blocks. The volume is divided into
    `Zones`, and a window shows one zone with a margin around it.
 2. `audit` runs the model again on each window. There the model sees whole the objects that the run saw in
-   parts.
+   parts. Of Cellpose in two steps, the network runs again only if its flows have been cleaned away.
 3. `_compare_window` compares these fresh labels with the stored labels, and adds its findings to an `Audit`.
 """
 
@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,12 @@ from volproc.ops.segment.models.statistics import Statistics
 from volproc.ops.segment.operation import Segmentation
 from volproc.ops.segment.predict import read_statistics
 from volproc.ops.segment.preview.sampling import sample_blocks
+from volproc.ops.segment.routes import Folders
 from volproc.storage.manifest import Manifest
 
 FORMAT = 1  # the version of audit.json
 
+_MODEL_STAGES = ("predict", "network", "follow")  # those that the audit repeats, whichever the run had
 _MAX_BOXES = 10**6  # at most this many stored objects guide the choice of windows
 _MIN_SIZE_LIMIT = 32  # voxels; objects up to this width fit in a window even if the blocks are tiny
 _ZONES_PER_WINDOW = 4  # more zones are drawn than windows are wanted, since some may be outside the mask
@@ -68,11 +71,11 @@ class Audit:
 
 
 def audit(
-    operation: Operation, predict_folder: Path, *, windows: int, seed: int, tell: Callable[[str], None]
+    operation: Operation, stages_folder: Path, *, windows: int, seed: int, tell: Callable[[str], None]
 ) -> Audit:
     """Compare the stored labels of a segmentation with fresh labels, in up to `windows` windows.
 
-    `predict_folder` is the folder of the run's predict stage. `tell` is called with each line of progress.
+    `stages_folder` holds the folders of the run's stages. `tell` is called with each line of progress.
     """
     assert isinstance(operation, Segmentation)
     count = checks.whole("windows", windows, 1)
@@ -91,7 +94,11 @@ def audit(
     min_size = operation.merge_rules().min_size
     stored_labels = operation.volume().reader()
     read_patch = segmenter.patch_reader()
-    with segmenter.load_model(_run_statistics(operation, predict_folder, tell)) as label:
+    route = operation.route()
+    folders = {name: stages_folder / manifest.stage_key(name) for name in manifest.tokens}
+    folders = {name: folder for name, folder in folders.items() if folder.is_dir()}
+    with route.load(partial(_run_statistics, operation, folders, tell), folders) as loaded:
+        label = route.label_function(loaded, folders)
         for time, zone in _candidate_zones(zones, occupied, grid.times, _ZONES_PER_WINDOW * count, rng):
             begin, end = zones.window(zone, result.margin.tolist())
             window = Roi(begin, end - begin)
@@ -195,9 +202,13 @@ def _read_current_manifest(operation: Segmentation) -> Manifest:
     """Return the manifest of the labels. Raise `StaleOutput` if their source or model has changed since."""
     manifest = operation.read_manifest(operation.workdir)
     assert manifest is not None
-    stored_recipe = (manifest.recipe or {}).get("predict")
-    current_recipe = operation.recipe(operation.stages())["predict"]
-    changes = differences(stored_recipe, current_recipe)
+    stored_recipe = manifest.recipe or {}
+    current_recipe = operation.recipe(operation.stages())
+    changes = [
+        change
+        for name in _MODEL_STAGES
+        for change in differences(stored_recipe.get(name), current_recipe.get(name))
+    ]
     if changes:
         raise StaleOutput(
             f"{operation.path} cannot be audited, since its run would now differ: {'; '.join(changes)}"
@@ -205,11 +216,13 @@ def _read_current_manifest(operation: Segmentation) -> Manifest:
     return manifest
 
 
-def _run_statistics(operation: Segmentation, predict_folder: Path, tell: Callable[[str], None]) -> Statistics:
+def _run_statistics(operation: Segmentation, folders: Folders, tell: Callable[[str], None]) -> Statistics:
     """Return exactly the statistics that the run used. Any others would change objects that no face cuts."""
     if operation.segmenter.model.statistics() is None:
         return Statistics()
-    if predict_folder.is_dir():
-        return read_statistics(predict_folder)
+    if "predict" in folders:
+        return read_statistics(folders["predict"])
     tell("the work folder was cleaned, so the whole source is read again for its intensities")
-    return sample_blocks(operation.segmenter, operation.grid(), index=0, read_all=True).statistics
+    return sample_blocks(operation.segmenter, operation.grid(), index=0, read_all=True).statistics(
+        operation.segmenter.model
+    )

@@ -25,7 +25,7 @@ class Faces(Stage):
     def __init__(self, store: FragmentStore, rules: MergeRules) -> None:
         # The halo makes a block start as soon as it and its neighbours have their fragments.
         super().__init__(name="faces", grid=store.grid, halo=1)
-        self.follows = store.stage
+        self.follows = store.stage if rules.reads_only_neighbours else None
         self._store = store
         self._rules = rules
 

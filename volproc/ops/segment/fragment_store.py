@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volproc.algorithms.boxes import Box
+from volproc.algorithms.labels import Runs
 from volproc.algorithms.segmentation.fragments import compact, fragments
 from volproc.errors import VolprocError
 from volproc.graph.block import Block
@@ -76,20 +77,27 @@ class FragmentStore:
         if found is None:
             return None
         unmasked, seen, count = found
-        in_core = seen.cropped(block.core)
-        sizes = in_core.sizes(count)[1:]
-        if sizes.any():
-            block.defer(partial(self.write_core, block.index, *in_core.stretches()))
         slabs = self._cut_slabs(block.index, crop, unmasked, inside if diagonals else None)
         if slabs:
             block.defer(partial(_write_arrays, self._path("slabs", block.index), slabs))
-        return {
+        return self.write_without_slabs(block, seen.cropped(block.core), count) | {
             "sides": list(slabs),
             "cut": self._cut_off_by_halo(block, seen.boxes(count)[1:]),
-            "size": compact(sizes),
             "seen": compact(seen.sizes(count)[1:]),
-            "first": compact(in_core.first_voxels(count)[1:]),
-            "box": compact(in_core.boxes(count)[1:]),
+        }
+
+    def write_without_slabs(self, block: Block, core: Runs, count: int) -> dict[str, Any]:
+        """Store the `count` fragments of a block's core. Return their record, as if none reached on."""
+        sizes = compact(core.sizes(count)[1:])
+        if sizes.any():
+            block.defer(partial(self.write_core, block.index, *core.stretches()))
+        return {
+            "sides": [],
+            "cut": np.zeros(count, bool),
+            "size": sizes,
+            "seen": sizes,
+            "first": compact(core.first_voxels(count)[1:]),
+            "box": compact(core.boxes(count)[1:]),
         }
 
     def write_core(self, index: int, values: NDArray[Any], repeats: NDArray[Any]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -54,6 +54,9 @@ class MergeRules:
     min_size: int = 0
     exact: bool = False
     joins_by_faces: bool = False
+
+    # False in a subclass whose `edges` reads blocks that are not neighbours, and so has to wait for all.
+    reads_only_neighbours: ClassVar[bool] = True
 
     def edges(self, store: FragmentStore, block: Block) -> list[Columns]:
         """Return tables of the edges from a block's fragments. Each edge is to be found by one block only.

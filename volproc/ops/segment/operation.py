@@ -20,10 +20,12 @@ from volproc.ops.segment.agglomerate import Agglomerate
 from volproc.ops.segment.faces import Faces
 from volproc.ops.segment.merging import DEFAULT_MIN_IOU, MergeRules, check_merge_options
 from volproc.ops.segment.models.base import Model
+from volproc.ops.segment.models.cellpose.model import Cellpose
 from volproc.ops.segment.models.function import FunctionModel
 from volproc.ops.segment.models.watershed import Watershed
-from volproc.ops.segment.predict import GatherStatistics, Predict, read_statistics
+from volproc.ops.segment.predict import read_statistics
 from volproc.ops.segment.relabel import Relabel
+from volproc.ops.segment.routes import Route, choose_route
 from volproc.ops.segment.segmenter import PreprocessStep, Segmenter
 from volproc.ops.volume_operation import VolumeOperation, grid_for
 from volproc.storage.meta import Meta
@@ -61,10 +63,11 @@ def segment(
         The image to segment, in 2D or 3D. Each time point is segmented by itself.
     out : str or path
         Where to write the labels.
-    model : Cellpose, Watershed, Threshold or callable
+    model : Cellpose, FollowFlows, Watershed, Threshold or callable
         What labels a block. A function gets the block with its halo, and returns integer labels.
     block : int or sequence of int, optional
-        The shape of a block, in spatial voxels. By default it has about 128**3 voxels.
+        The shape of a block, in spatial voxels. By default it has about 128**3 voxels. The blocks in which
+        `Cellpose` runs its network do not depend on it.
     halo : int or sequence of int, optional
         The context around each block, in spatial voxels. By default it is one diameter of an object, or 1
         for `Threshold`. It must be given if the model is a function.
@@ -137,23 +140,25 @@ class Segmentation(VolumeOperation):
         """Return the grid of blocks that all stages share."""
         return grid_for(self.segmenter.source, self.output, self._block, self.segmenter.halo)
 
+    def route(self) -> Route:
+        """Return the way from the source to fragments. For Cellpose, it depends on how the output began."""
+        is_cellpose = isinstance(self.segmenter.model, Cellpose)
+        return choose_route(self.segmenter, self.earlier_recipe() if is_cellpose else {})
+
     def merge_rules(self) -> MergeRules:
-        """Return the model's rules with the user's options applied."""
-        return replace(self.segmenter.merge_rules(), **self._merge_options)
+        """Return the route's rules with the user's options applied."""
+        return replace(self.route().merge_rules(), **self._merge_options)
 
     def levels(self) -> list[Meta]:
         meta = replace(self.segmenter.source.meta.with_channels(None), dtype=np.dtype(np.uint32), labels=True)
         return [self.output.fit(meta, self.grid().block)]
 
     def stages(self) -> list[Stage]:
-        grid = self.grid()
         rules = self.merge_rules()
-        gather = GatherStatistics(self.segmenter, grid) if self.segmenter.model.statistics() else None
-        predict = Predict(self.segmenter, grid, gather, self._needs)
-        faces = Faces(predict.store, rules)
-        agglomerate = Agglomerate(predict.store, faces, rules)
-        relabel = Relabel(predict.store, agglomerate, self.volume())
-        return [stage for stage in (gather, predict, faces, agglomerate, relabel) if stage is not None]
+        first_stages, store = self.route().stages(self.grid(), self._needs)
+        faces = Faces(store, rules)
+        agglomerate = Agglomerate(store, faces, rules)
+        return [*first_stages, faces, agglomerate, Relabel(store, agglomerate, self.volume())]
 
     def joins_any_size(self) -> bool:
         """Return whether objects come out right even if no block sees them whole.
@@ -169,8 +174,9 @@ class Segmentation(VolumeOperation):
     def notes(self) -> list[str]:
         segmenter = self.segmenter
         rules = self.merge_rules()
-        notes = mask_notes(segmenter.mask, segmenter.source)
-        if segmenter.preprocess and not segmenter.halo_given:
+        route = self.route()
+        notes = mask_notes(segmenter.mask, segmenter.source) + route.notes
+        if segmenter.preprocess and not segmenter.halo_given and not route.finds_whole_objects:
             notes.append(
                 f"the default halo {segmenter.halo} leaves no room for preprocess; "
                 "if a step looks at neighbouring voxels, add its reach with halo="
@@ -199,11 +205,17 @@ class Segmentation(VolumeOperation):
         super().finish(stages)
 
         findings = [counted(len(boxes), "object")]
-        threshold = read_statistics(by_name["predict"].folder).threshold
+        threshold = read_statistics(by_name["predict"].folder).threshold if "predict" in by_name else None
         if threshold is not None:
             findings.append(f"automatic threshold {threshold:g}")
-        oversized = agglomerate.count_cut_off() / max(len(boxes), 1)
-        if oversized > MAX_OVERSIZED_FRACTION and not self.joins_any_size():
+        cut_off = agglomerate.count_cut_off()
+        oversized = cut_off / max(len(boxes), 1)
+        if cut_off and self.route().finds_whole_objects:
+            findings.append(
+                f"warning: around {counted(cut_off, 'object')}, the flows lead further than a block reads, "
+                f"so they may be wrong; a halo larger than {self.segmenter.halo} lets it read more"
+            )
+        elif oversized > MAX_OVERSIZED_FRACTION and not self.joins_any_size():
             findings.append(
                 f"warning: {oversized:.0%} of the objects reach past the halo {self.segmenter.halo} of a "
                 "block that holds part of them, and may be wrong there; a halo of one diameter avoids that"

@@ -19,6 +19,7 @@ from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
 from volproc.ops.mask import surveyed
 from volproc.ops.segment.fragment_store import FragmentStore
+from volproc.ops.segment.models.base import Model
 from volproc.ops.segment.models.patch import Patch
 from volproc.ops.segment.models.statistics import Statistics, add_histograms
 from volproc.ops.segment.segmenter import Segmenter
@@ -72,6 +73,12 @@ class GatherStatistics(PatchStage):
 
         yield count
 
+    def statistics(self) -> Statistics:
+        """Return what the model makes of the whole volume's histograms."""
+        summarize = self.segmenter.model.statistics()
+        assert summarize is not None
+        return summarize(self.histograms())
+
     def histograms(self) -> list[Histogram]:
         """Return the histogram of each channel of the whole volume."""
         total: list[Histogram] = []
@@ -86,9 +93,8 @@ class Predict(PatchStage):
     def __init__(
         self, segmenter: Segmenter, grid: Grid, gather: GatherStatistics | None, needs: str | None
     ) -> None:
-        gpu = segmenter.model.gpu if needs is None else needs == "gpu"
-        super().__init__("predict", segmenter, grid, segmenter.halo, "gpu" if gpu else "cpu")
-        self.prefers_gpu = gpu is None
+        super().__init__("predict", segmenter, grid, segmenter.halo)
+        choose_workers(self, segmenter.model, needs)
         self._gather = gather
 
         rules = segmenter.merge_rules()
@@ -115,11 +121,8 @@ class Predict(PatchStage):
         return per_voxel * math.prod(shape) + self.segmenter.model.memory(shape, meta.n_channels)
 
     def prepare(self) -> None:
-        """Also store the statistics, so that each worker does not have to add up all histograms."""
         super().prepare()
-        summarize = self.segmenter.model.statistics()
-        statistics = summarize(self._gather.histograms()) if summarize and self._gather else Statistics()
-        write_json(self.folder / "statistics.json", {"format": FORMAT, **asdict(statistics)})
+        store_statistics(self.folder, self._gather)
 
     def read_patch(self, block: Block) -> Patch | None:
         if not self._repeats_border:
@@ -130,7 +133,7 @@ class Predict(PatchStage):
         return None if patch is None else patch.with_repeated_border(block.crop)
 
     def setup(self) -> Iterator[BlockFunction]:
-        with self.segmenter.load_model(read_statistics(self.folder)) as label:
+        with self.segmenter.load_model(read_statistics(self.folder), self.may_use_gpu) as label:
 
             def predict(block: Block) -> BlockRecord | None:
                 patch = self.read_patch(block)
@@ -142,8 +145,22 @@ class Predict(PatchStage):
             yield predict
 
 
+def choose_workers(stage: Stage, model: Model, needs: str | None) -> None:
+    """Give the stage that runs `model` the class of worker that the user `needs`, or else the model's."""
+    gpu = model.gpu if needs is None else needs == "gpu"
+    stage.needs = "gpu" if gpu else "cpu"
+    stage.prefers_gpu = gpu is None
+    stage.may_use_gpu = needs != "cpu"
+
+
+def store_statistics(folder: Path, gather: GatherStatistics | None) -> None:
+    """Store the statistics with the stage that runs the model, so that no worker has to add up histograms."""
+    statistics = Statistics() if gather is None else gather.statistics()
+    write_json(folder / "statistics.json", {"format": FORMAT, **asdict(statistics)})
+
+
 def read_statistics(folder: Path) -> Statistics:
-    """Return the statistics that `Predict` stored in its folder."""
+    """Return what `store_statistics` stored in a stage's folder."""
     stored = read_json(folder / "statistics.json") or {}
     require_format(stored.pop("format", None), FORMAT, f"the work folder {folder}")
     return Statistics(**stored)

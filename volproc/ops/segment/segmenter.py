@@ -11,7 +11,7 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from volproc import checks
-from volproc.algorithms.boxes import box_of
+from volproc.algorithms.boxes import Box, box_of, grown, roi_of
 from volproc.errors import InputError, VolprocError
 from volproc.graph.block import read_region
 from volproc.graph.volume import Volume, open, open_ids
@@ -42,7 +42,8 @@ class Segmenter:
     ) -> None:
         self.source = open(source)
         self.mask = None if mask is None else open_ids(mask)
-        self.model = model if isinstance(model, Model) else FunctionModel(model, version)
+        model = model if isinstance(model, Model) else FunctionModel(model, version)
+        self.model = model.for_source(self.source)
         self.preprocess = _check_preprocess(preprocess)
         self.version = version
         meta = self.source.meta
@@ -109,7 +110,7 @@ class Segmenter:
             if data.shape == (1, *read_roi.shape):
                 data = data[0]
 
-        patch = Patch(data, crop, inside, core)
+        patch = Patch(data, crop, inside, core, time)
         if self.preprocess:
             self.model.check(patch.shape, patch.channels, "the preprocessed block")
         return patch
@@ -125,11 +126,31 @@ class Segmenter:
 
         return read_patch
 
+    def core_reader(self) -> Callable[[int, Box], Patch]:
+        """Return a function from a time point and a box to the patch with that core, whatever the mask says.
+
+        The patch has a halo only if preprocessing needs one.
+        """
+        reader = self.source.reader()
+        shape = reader.meta.spatial_shape
+        halo = self.halo if self.preprocess else (0,) * len(shape)
+
+        def read_core(time: int, core: Box) -> Patch:
+            read_roi = roi_of(grown(core, halo, shape))
+            patch = self.make_patch(
+                partial(read_region, reader, time, read_roi), None, time, read_roi, roi_of(core)
+            )
+            assert patch is not None
+            return patch
+
+        return read_core
+
     @contextmanager
-    def load_model(self, statistics: Statistics) -> Iterator[LabelFunction]:
+    def load_model(self, statistics: Statistics, may_use_gpu: bool = True) -> Iterator[LabelFunction]:
         """Load the model, and yield its function. That function does not clear labels outside the mask."""
         meta = self.source.meta
-        yield from self.model.load(ModelContext(meta.spatial_shape, meta.voxel_size, self.halo, statistics))
+        context = ModelContext(meta.spatial_shape, meta.voxel_size, self.halo, statistics, may_use_gpu)
+        yield from self.model.load(context)
 
 
 def _check_preprocess(preprocess: Sequence[PreprocessStep]) -> list[UserFunction]:

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from volproc import checks
 from volproc.algorithms.labels import renumber
 from volproc.errors import InputError
+from volproc.graph.volume import Volume
 from volproc.ops.segment.merging import MergeRules, default_overlap_width
 from volproc.ops.segment.models.patch import Patch
 from volproc.ops.segment.models.statistics import Statistics, StatisticsFunction
@@ -33,6 +34,7 @@ class ModelContext:
     voxel_size: tuple[float, ...]
     halo: tuple[int, ...]
     statistics: Statistics  # empty unless `Model.statistics` asks for some
+    may_use_gpu: bool = True  # false in a CPU worker
 
 
 class Model(ABC):
@@ -40,7 +42,8 @@ class Model(ABC):
 
     To add a model, subclass this class and write `halo`, `recipe` and `load`. The other members are optional:
 
-    - `check` refuses volumes that the model cannot segment.
+    - `check` refuses volumes that the model cannot segment, and `for_source` takes settings from a volume.
+    - `arguments` lets `preview` sweep the model's options.
     - `statistics` asks for intensities of the whole volume, such as a threshold.
     - `merge_rules` says how the labels of neighbouring blocks are joined.
     - `memory` estimates what a block takes.
@@ -104,6 +107,14 @@ class Model(ABC):
         This runs once in each worker. The function must not scale a patch by the patch's own intensities,
         or neighbouring blocks will disagree; ask for `statistics` instead.
         """
+
+    def for_source(self, source: Volume) -> Model:
+        """Return the model that segments `source`: this one, or a copy with settings from that volume."""
+        return self
+
+    def arguments(self) -> dict[str, Any]:
+        """Return the keyword arguments with which the model's class makes this model again."""
+        raise InputError(f"{self} has no options that volproc could change")
 
     def check(self, shape: tuple[int, ...], channels: int | None, owner: object) -> None:
         """Raise `InputError` if the model cannot segment data of this spatial shape and number of channels.

@@ -56,6 +56,9 @@ class Threshold(Model):
     def __repr__(self) -> str:
         return f"Threshold({self.threshold}, connectivity={self.connectivity})"
 
+    def arguments(self) -> dict[str, Any]:
+        return {"threshold": self.threshold, "connectivity": self.connectivity}
+
     def halo(self, voxel_size: tuple[float, ...]) -> tuple[int, ...]:
         return (1,) * len(voxel_size)
 

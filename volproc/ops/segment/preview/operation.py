@@ -9,8 +9,9 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,35 +20,46 @@ from numpy.typing import NDArray
 
 from volproc import checks
 from volproc.algorithms.boxes import box_of
+from volproc.algorithms.flows.following import BYTES_PER_VOXEL
 from volproc.algorithms.labels import bounding_boxes, renumber
 from volproc.errors import InputError
-from volproc.graph.volume import Volume
+from volproc.graph.volume import Volume, open
 from volproc.memory import call_with_peak_memory, resident_memory
 from volproc.ops.segment.models.base import LabelFunction, Model
 from volproc.ops.segment.models.function import FunctionModel
 from volproc.ops.segment.models.patch import Patch
 from volproc.ops.segment.operation import MAX_OVERSIZED_FRACTION, Segmentation, segment
 from volproc.ops.segment.preview.result import Preview
-from volproc.ops.segment.preview.sampling import sample_blocks
+from volproc.ops.segment.preview.sampling import Sample, sample_blocks
+from volproc.ops.segment.preview.sweep import Sweep, changed, combinations, described
+from volproc.ops.segment.routes import Route
 
 _WARM_UP_SECONDS = 10.0  # a block that takes less than this may have spent most of its time warming up
 _HALO_LEEWAY = 1.25  # the widths of objects scatter around their diameter, which is the usual halo
 
 
 def preview(
-    source: Any, *, model: Model | Callable[..., Any], at: Sequence[int] | None = None, **options: Any
-) -> Preview:
+    source: Any,
+    *,
+    model: Model | Callable[..., Any],
+    at: Sequence[int] | None = None,
+    sweep: Mapping[str, Sequence[Any]] | None = None,
+    **options: Any,
+) -> Preview | Sweep:
     """Segment one block now, as `segment` would with the same options. Nothing is written.
 
     Parameters
     ----------
     source : Volume, path or array
         The image to segment. If it is the result of an operation, it must have been computed.
-    model : Cellpose, Watershed, Threshold or callable
+    model : Cellpose, FollowFlows, Watershed, Threshold or callable
         What labels the block.
     at : sequence of int, optional
         A voxel of the block to show, as (z,) y, x. Put a time point first to choose one. By default, volproc
         looks for a block with signal.
+    sweep : dict, optional
+        Lists of values for options of the model, such as ``{"cellprob_threshold": [-2, 0, 2]}``. The block is
+        segmented with each combination. Cellpose's network runs once for all that share its flows.
     block, halo : int or sequence of int, optional
         The shape of a block and the context around it, as in `segment`.
     mask : Volume, path or array, optional
@@ -72,6 +84,9 @@ def preview(
     Preview
         The block's `image` and `labels`, with estimates of the time and memory of the whole run. Print it for
         a summary, or call its method `save` for a picture.
+    Sweep
+        With `sweep`, the `options`, `counts` and `previews` of the combinations. Print it for a table, or
+        call its method `save` for a contact sheet.
 
     Examples
     --------
@@ -84,17 +99,70 @@ def preview(
     block 16:32,0:16, halo 1,1: 1 object in ...
     whole run: 4 blocks, about ...
     >>> seen.save("preview.png")
+    >>> vp.preview(image, model=vp.Threshold(), sweep={"threshold": [100, 250]}).counts
+    [1, 0]
     """
-    operation = _unstarted_segmentation(source, model, options)
-    segmenter = operation.segmenter
-    grid = operation.grid()
-    point = None if at is None else _check_point(at, segmenter.source)
-    operation.preflight()
+    if sweep is None:
+        [seen] = _previews([_unstarted_segmentation(source, model, options)], at)
+        _log_warnings(seen.warnings)
+        return seen
+
+    swept = combinations(sweep)
+    models = [changed(model, each) for each in swept]
+    source = open(source)
+    # The default block depends on the model's halo, but all combinations must see the same block.
+    options["block"] = _unstarted_segmentation(source, models[0], options).grid().block
+    previews = _previews([_unstarted_segmentation(source, each, options) for each in models], at)
+    common = [
+        warning for warning in previews[0].warnings if all(warning in seen.warnings for seen in previews)
+    ]
+    _log_warnings(common)
+    for each, seen in zip(swept, previews, strict=True):
+        _log_warnings(
+            [f"with {', '.join(described(each))}: {own}" for own in seen.warnings if own not in common]
+        )
+    return Sweep(swept, previews)
+
+
+def _log_warnings(warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        logging.getLogger("volproc").warning("warning: %s", warning)
+
+
+def _previews(operations: list[Segmentation], at: Sequence[int] | None) -> list[Preview]:
+    """Return a preview of the same block for each operation. They differ only in their model's options."""
+    grid = operations[0].grid()
+    point = None if at is None else _check_point(at, operations[0].segmenter.source)
+    for operation in operations:
+        operation.preflight()
 
     asked_index = None
     if point is not None:
         asked_index = grid.index(tuple(np.floor_divide(point, (1, *grid.block)).tolist()))
-    sample = sample_blocks(segmenter, grid, asked_index)
+    segmenters = [operation.segmenter for operation in operations]
+    with_statistics = [segmenter for segmenter in segmenters if segmenter.model.statistics()]
+    sample = sample_blocks((with_statistics or segmenters)[0], grid, asked_index)
+
+    routes = {operation: operation.route() for operation in operations}
+    sharing: dict[str, list[Segmentation]] = {}  # the operations that can share what one of them loads
+    for operation, route in routes.items():
+        key = repr(route.load_recipe()) if len(operations) > 1 else ""
+        sharing.setdefault(key, []).append(operation)
+    previews = {}
+    for group in sharing.values():
+        statistics = partial(sample.statistics, group[0].segmenter.model)
+        with routes[group[0]].load(statistics, folders={}) as loaded:
+            for operation in group:
+                previews[operation] = _preview(operation, routes[operation], loaded, sample, point)
+    return [previews[operation] for operation in operations]
+
+
+def _preview(
+    operation: Segmentation, route: Route, loaded: Any, sample: Sample, point: tuple[int, ...] | None
+) -> Preview:
+    """Segment the sample's block with what the route has `loaded`. `point` is the voxel asked for."""
+    segmenter = operation.segmenter
+    grid = operation.grid()
     time_point = grid.cell(sample.index)[0]
     core = grid.roi(sample.index)
     read_patch = segmenter.patch_reader()
@@ -102,17 +170,13 @@ def preview(
     def read() -> Patch:
         patch = read_patch(time_point, grid.roi(sample.index, segmenter.halo), core)
         if patch is None:
-            raise InputError(f"the block at {at} lies outside the mask; choose another voxel")
+            raise InputError("the block at that voxel lies outside the mask; choose another with at=")
         return patch
 
-    with segmenter.load_model(sample.statistics) as label:
-        memory_before = resident_memory()
-        (patch, found, seconds), peak = call_with_peak_memory(_timed_labels, read, label, segmenter.model)
-
-    labels, block_warnings = _objects_in_core(operation, sample.index, patch, found)
-    warnings = operation.notes() + block_warnings
-    for warning in warnings:
-        logging.getLogger("volproc").warning("warning: %s", warning)
+    label = route.label_function(loaded, folders={})
+    memory_before = resident_memory()
+    (patch, found, seconds), peak = call_with_peak_memory(_timed_labels, read, label, route)
+    labels, block_warnings = _objects_in_core(operation, route, sample.index, patch, found)
 
     # This block may lie at the volume's border, where blocks and halos are smaller.
     patch_voxels = math.prod(patch.shape)
@@ -120,6 +184,11 @@ def preview(
     memory_for_more_voxels = int((peak - memory_before) * (full_patch_voxels / patch_voxels - 1))
     unmasked_run_voxels = grid.overhead(segmenter.halo) * math.prod(grid.shape) * grid.times
     run_voxels = unmasked_run_voxels * sample.blocks / grid.count
+    memory = peak + memory_for_more_voxels
+    network_seconds, network_memory = route.network_cost(loaded)
+    if network_memory:  # the peak was the network's, which does not grow with the block
+        memory = max(peak, network_memory, memory_before + BYTES_PER_VOXEL * full_patch_voxels)
+    network_seconds_per_block = network_seconds / grid.count
     return Preview(
         image=patch.data[(..., *patch.core_box())],
         labels=labels,
@@ -129,12 +198,14 @@ def preview(
         voxel_size=segmenter.source.meta.voxel_size,
         halo=segmenter.halo,
         blocks=sample.blocks,
-        seconds=seconds,
-        total_seconds=seconds * run_voxels / patch_voxels + sample.statistics_seconds,
-        memory=peak + memory_for_more_voxels,
+        seconds=seconds + network_seconds_per_block,
+        total_seconds=sample.statistics_seconds
+        + network_seconds_per_block * sample.blocks
+        + seconds * run_voxels / patch_voxels,
+        memory=memory,
         gpu_memory=_gpu_memory(),
         notes=sample.notes,
-        warnings=warnings,
+        warnings=operation.notes() + block_warnings,
     )
 
 
@@ -143,7 +214,7 @@ def _signature_with_segment_options() -> inspect.Signature:
     signature = inspect.signature(preview)
     parameters = dict(inspect.signature(segment).parameters)
     del parameters["out"]
-    own = [signature.parameters[name] for name in ("source", "model", "at")]
+    own = [signature.parameters[name] for name in ("source", "model", "at", "sweep")]
     forwarded = [parameter for name, parameter in parameters.items() if name not in signature.parameters]
     return signature.replace(parameters=own + forwarded)
 
@@ -175,18 +246,20 @@ def _check_point(at: Any, source: Volume) -> tuple[int, ...]:
 
 
 def _timed_labels(
-    read: Callable[[], Patch], label: LabelFunction, model: Model
+    read: Callable[[], Patch], label: LabelFunction, route: Route
 ) -> tuple[Patch, NDArray[Any], float]:
     """Read a patch and label it. Return the patch, its labels, and the seconds that this takes in a run."""
     started = time.perf_counter()
     patch = read()
     reading_seconds = time.perf_counter() - started
     # With no core, the halo is labelled in full. Otherwise Watershed leaves objects at the faces in pieces.
-    labels = label(replace(patch, core=None))
+    labels = label(patch if route.finds_whole_objects else replace(patch, core=None))
     seconds = time.perf_counter() - started
 
-    # A second call is timed without the warm-up. A user's function is only ever called once.
-    if seconds < _WARM_UP_SECONDS and not isinstance(model, FunctionModel):
+    # A second call is timed without the warm-up, and without the network if its flows are kept.
+    # A user's function is only ever called once.
+    may_repeat = seconds < _WARM_UP_SECONDS and not isinstance(route.segmenter.model, FunctionModel)
+    if may_repeat or route.finds_whole_objects:
         started = time.perf_counter()
         label(patch)
         seconds = reading_seconds + time.perf_counter() - started
@@ -194,7 +267,7 @@ def _timed_labels(
 
 
 def _objects_in_core(
-    operation: Segmentation, index: int, patch: Patch, found: NDArray[Any]
+    operation: Segmentation, route: Route, index: int, patch: Patch, found: NDArray[Any]
 ) -> tuple[NDArray[np.uint32], list[str]]:
     """Return the labels that a run would keep in the block's core, as 1..N, and warnings about them."""
     grid = operation.grid()
@@ -202,9 +275,10 @@ def _objects_in_core(
     labels, count = renumber(patch.clear_outside_mask(found))
     boxes = bounding_boxes(labels, count) + [part.start for part in patch.crop]
 
-    # A model that need not see objects whole labels little beyond the block.
+    # A model that need not see objects whole labels little beyond the block, unless it follows flows.
     joins_any_size = operation.joins_any_size()
-    labelled = grid.roi(index) if joins_any_size else grid.roi(index, halo)
+    labels_halo = route.finds_whole_objects or not joins_any_size
+    labelled = grid.roi(index, route.labelled_halo()) if labels_halo else grid.roi(index)
     begin = np.array(labelled.begin)
     end = np.array(labelled.end)
     # An object that reaches the end of what was labelled may be larger than it looks, unless the volume ends.
@@ -240,6 +314,10 @@ def _halo_warnings(extents: NDArray[np.int64], halo: tuple[int, ...]) -> list[st
 def _gpu_memory() -> int | None:
     """Return the most bytes that torch has reserved on the GPU, or None if it has used none."""
     torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
+    if torch is None:
         return None
-    return torch.cuda.max_memory_reserved()
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_reserved()
+    if torch.backends.mps.is_available():
+        return torch.mps.driver_allocated_memory() or None
+    return None

@@ -95,23 +95,22 @@ class Preview:
 
     def _repr_png_(self) -> bytes:
         """Return the picture as a PNG. Notebooks call this to show the preview."""
-        voxel = self._voxel_to_show().tolist()
-        picture = sections(self.image, self.labels, voxel, self.voxel_size, self._origin().tolist())
-        buffer = io.BytesIO()
-        picture.save(buffer, "PNG")
-        return buffer.getvalue()
+        voxel = self.voxel_to_show().tolist()
+        return as_png(sections(self.image, self.labels, voxel, self.voxel_size, self._origin().tolist()))
+
+    def place(self) -> str:
+        """Return where the block lies, as text."""
+        place = ",".join(f"{part.start}:{part.stop}" for part in self.crop)
+        return place if self.time is None else f"{place} at time {self.time}"
 
     def __repr__(self) -> str:
-        place = ",".join(f"{part.start}:{part.stop}" for part in self.crop)
-        if self.time is not None:
-            place += f" at time {self.time}"
         halo = ",".join(map(str, self.halo))
         objects = counted(int(self.labels.max()), "object")
         memory = format_bytes(self.memory)
         if self.gpu_memory is not None:
             memory += f" and {format_bytes(self.gpu_memory)} on its GPU"
         lines = [
-            f"block {place}, halo {halo}: {objects} in {duration(self.seconds)}",
+            f"block {self.place()}, halo {halo}: {objects} in {duration(self.seconds)}",
             f"whole run: {counted(self.blocks, 'block')}, "
             f"about {duration(self.total_seconds)} on one worker like this, with {memory}",
         ]
@@ -123,7 +122,7 @@ class Preview:
     def _boxes_in_block(self) -> NDArray[np.int64]:
         return bounding_boxes(self.labels, int(self.labels.max()))[1:]
 
-    def _voxel_to_show(self) -> NDArray[np.int64]:
+    def voxel_to_show(self) -> NDArray[np.int64]:
         """Return the voxel of the block that the picture's planes pass through.
 
         It is the voxel that was asked for, or else the centre of the object nearest to the block's middle.
@@ -135,6 +134,13 @@ class Preview:
         if not len(centres):
             return middle
         return centres[np.argmin(np.abs(centres - middle).sum(axis=1))]
+
+
+def as_png(picture: Any) -> bytes:
+    """Return a picture of Pillow's as the content of a PNG file."""
+    buffer = io.BytesIO()
+    picture.save(buffer, "PNG")
+    return buffer.getvalue()
 
 
 def picture_path(path: str | os.PathLike[str]) -> Path:

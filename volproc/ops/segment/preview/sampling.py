@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import tempfile
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from volproc.graph.block import read_region
 from volproc.graph.grid import Grid
 from volproc.graph.volume import Volume
 from volproc.ops.mask import Mask, surveyed
+from volproc.ops.segment.models.base import Model
 from volproc.ops.segment.models.patch import Patch
 from volproc.ops.segment.models.statistics import Statistics, add_histograms
 from volproc.ops.segment.segmenter import Segmenter
@@ -34,9 +36,14 @@ class Sample:
 
     index: int  # the block to show
     blocks: int  # the number of blocks that the mask may reach into
-    statistics: Statistics = field(default_factory=Statistics)
+    histograms: Sequence[Histogram] = ()  # of each channel, if the model needs statistics
     statistics_seconds: float = 0  # how long a run's pass for the statistics would take
     notes: tuple[str, ...] = ()
+
+    def statistics(self, model: Model) -> Statistics:
+        """Return what a model makes of the sampled intensities."""
+        summarize = model.statistics()
+        return summarize(self.histograms) if summarize else Statistics()
 
 
 def sample_blocks(
@@ -84,7 +91,7 @@ def sample_blocks(
     return Sample(
         index,
         len(wanted),
-        statistics=summarize(histograms),
+        histograms=histograms,
         statistics_seconds=seconds * len(wanted) / len(signals),
         notes=(note,) if is_partial else (),
     )

@@ -1,22 +1,18 @@
-"""Running a loaded Cellpose network on one block, and the device and threads that it runs on."""
+"""Calling Cellpose's `eval` on one block, for `method="blocks"` and for an array in memory."""
 
 from __future__ import annotations
 
-import logging
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.errors import InputError
 from volproc.ops.segment.models.cellpose.installed import adapter
 from volproc.ops.segment.models.cellpose.padding import AxisSpan
-
-log = logging.getLogger("volproc")
 
 
 def keeps_planes_apart(options: Mapping[str, Any]) -> bool:
@@ -40,7 +36,8 @@ def label_block(
         return _with_distinct_ids(labels, groups=np.arange(len(labels)))
 
     if options.get("stitch_threshold"):
-        labels = _evaluate(network, image, spans, options | {"do_3D": False, "z_axis": 0})
+        with mock.patch("cellpose.utils.trange", range):  # its progress bar has no switch
+            labels = _evaluate(network, image, spans, options | {"do_3D": False, "z_axis": 0})
         # Cellpose's stitching can use an id again after an empty plane.
         is_empty = ~labels.any(axis=(1, 2))
         return _with_distinct_ids(labels, groups=np.cumsum(is_empty))
@@ -68,28 +65,3 @@ def _with_distinct_ids(labels: NDArray[Any], groups: NDArray[Any]) -> NDArray[An
     """Return 3D labels in which planes of different groups share no id. `groups` numbers each plane."""
     id_offsets = groups[:, None, None] * int(labels.max())
     return np.where(labels > 0, labels + id_offsets, 0)
-
-
-def pick_device(gpu: bool | None) -> Any:
-    """Return the torch device. Cellpose is not left to pick it, since it silently falls back to the CPU."""
-    import torch
-
-    if gpu is not False and torch.cuda.is_available():
-        return torch.device("cuda")
-    if gpu and torch.backends.mps.is_available():
-        return torch.device("mps")
-    problem = f"torch {torch.__version__} can use no GPU on {os.uname().nodename}"
-    if gpu:
-        raise InputError(f"gpu=True, but {problem}: install a build of torch for your GPU, or use gpu=False")
-    was_given_a_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1")
-    if gpu is None and was_given_a_gpu:
-        log.warning("Cellpose runs on the CPU: %s. With gpu=True this is an error", problem)
-    return torch.device("cpu")
-
-
-def limit_opencv_threads() -> None:
-    """Give OpenCV, which resizes for Cellpose, as many threads as torch. It ignores a worker's limit."""
-    import cv2
-    import torch
-
-    cv2.setNumThreads(torch.get_num_threads())

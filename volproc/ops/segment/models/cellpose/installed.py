@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import logging
+import re
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from volproc.errors import InputError
 from volproc.ops.segment.models.cellpose import version3, version4
@@ -26,6 +29,28 @@ def major_version() -> int:
     if not version.startswith(("3.", "4.")) or version.startswith("3.0."):
         raise InputError(f"volproc cannot use Cellpose {version}: {HOW_TO_INSTALL}")
     return int(version[0])
+
+
+def release() -> tuple[int, ...]:
+    """Return the numbers of the installed release, such as (4, 0, 8)."""
+    version = importlib.metadata.version("cellpose")
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def refuse_known_faults(in_3d: bool, is_anisotropic: bool, resamples: bool) -> None:
+    """Raise `InputError` if the installed release is known to fail on such a volume, or to be wrong."""
+    installed = release()
+    numpy_release = tuple(map(int, np.__version__.split(".")[:2]))
+    if (4,) <= installed <= (4, 0, 4) and in_3d and is_anisotropic:
+        fault = "crashes or gives wrong labels on anisotropic volumes"
+    elif installed == (4, 0, 6) and not in_3d and numpy_release >= (2, 4):
+        fault = f"crashes on planes with numpy {np.__version__}"
+    elif (4, 0, 8) <= installed < (4, 2) and in_3d and not resamples:
+        fault = "crashes in 3D with resample=False"
+    else:
+        return
+    version = importlib.metadata.version("cellpose")
+    raise InputError(f"Cellpose {version} {fault}: run pip install 'cellpose>=4.2,<5'")
 
 
 def adapter() -> ModuleType:

@@ -59,13 +59,41 @@ def parse_normalize(normalize: Any) -> tuple[tuple[float, ...], list[list[float]
     return _parse_percentiles(normalize.get("percentile")), None, invert
 
 
-def parse_channels(value: Any) -> tuple[int, ...] | None:
-    """Return `channels=` as whole numbers. As in Cellpose 3, they count from 1, and 0 means no channel."""
+def parse_channels(value: Any) -> tuple[int | str, ...] | None:
+    """Return `channels=` as names and whole numbers. As in Cellpose 3, those count from 1, and 0 is none."""
     if value is None:
         return None
+    if isinstance(value, str):
+        return (value,)
     if not isinstance(value, list | tuple | np.ndarray) or not len(value):
-        raise InputError(f"channels must be a list such as [2, 1], counted from 1, not {value!r}")
-    return tuple(checks.whole("each of channels", channel) for channel in np.ravel(value).tolist())
+        raise InputError(
+            f"channels must be a list of names, or such as [2, 1], counted from 1, not {value!r}"
+        )
+    listed = np.ravel(np.array(value, object)).tolist()
+    return tuple(each if isinstance(each, str) else checks.whole("each of channels", each) for each in listed)
+
+
+def parse_sigmas(value: Any) -> tuple[float, ...]:
+    """Return `flow3D_smooth` as a sigma for each of z, y and x. As in Cellpose, one below 0 means none."""
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    return tuple(
+        max(sigma, 0.0) for sigma in checks.reals_per_axis("flow3D_smooth", value, "zyx", "a volume")
+    )
+
+
+def check_mask_options(options: Mapping[str, Any]) -> None:
+    """Raise `InputError` for a value of those options that turn flows into objects."""
+    for name in ("cellprob_threshold", "flow_threshold"):
+        if options.get(name) is not None:
+            checks.real(name, options[name])
+    if checks.real("niter", options.get("niter", 0)) < 0:
+        raise InputError(f"niter must be a number of steps, not {options['niter']}")
+    parse_sigmas(options.get("flow3D_smooth", 0))
+    if not 0 <= checks.real("stitch_threshold", options.get("stitch_threshold", 0)) <= 1:
+        raise InputError(f"stitch_threshold must be from 0 to 1, not {options['stitch_threshold']}")
+    if options.get("do_3D") and options.get("stitch_threshold"):
+        raise InputError("do_3D and stitch_threshold are two ways to segment in 3D; give one")
 
 
 def parse_eval_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,10 +113,11 @@ def parse_eval_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
     if "anisotropy" in options:
         checks.real("anisotropy", options["anisotropy"], positive=True)
-    if not 0 <= checks.real("stitch_threshold", options.get("stitch_threshold", 0)) <= 1:
-        raise InputError(f"stitch_threshold must be from 0 to 1, not {options['stitch_threshold']}")
-    if options.get("do_3D") and options.get("stitch_threshold"):
-        raise InputError("do_3D and stitch_threshold are two ways to segment in 3D; give one")
+    for name in ("batch_size", "bsize"):
+        if name in options:
+            checks.whole(name, options[name], minimum=1)
+    checks.real("tile_overlap", options.get("tile_overlap", 0))
+    check_mask_options(options)
     return options
 
 

@@ -7,15 +7,16 @@ beyond the block, the margin is also wasted work.
 
 from __future__ import annotations
 
-import functools
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 _POOLING = 8  # the network's deepest layer takes this many pixels as one
+_REPLACING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -40,41 +41,30 @@ class AxisSpan:
         return before, after + up_to_a_multiple
 
 
-# The spans of the rows and columns of each stack of planes that Cellpose is about to pad, in its order.
-_PLANES: ContextVar[Iterator[tuple[AxisSpan, ...]] | None] = ContextVar("planes", default=None)
-
-
 @contextmanager
 def padded_as_whole_volume(spans: Sequence[AxisSpan]) -> Iterator[None]:
-    """Change Cellpose's padding for one call of `eval`. Give two spans for planes, and three for `do_3D`."""
-    _patch_cellpose()
-    planes = list(itertools.combinations(spans, 2))  # zy, zx, yx; Cellpose takes them in reverse
-    token = _PLANES.set(reversed(planes))
-    try:
-        yield
-    finally:
-        _PLANES.reset(token)
+    """Change Cellpose's padding for one call of `eval`. Give two spans for planes, and three for `do_3D`.
 
-
-@functools.cache
-def _patch_cellpose() -> None:
-    """Replace the function with which Cellpose picks its padding, since it has no option for that.
-
-    Outside `padded_as_whole_volume`, the replacement behaves as the original does.
+    Cellpose has no option for that, so its function is replaced until the call ends.
     """
+    if all(span.part == slice(0, span.volume_length) for span in spans):
+        yield
+        return
     from cellpose import transforms
 
-    original = transforms.get_pad_yx
+    planes = list(itertools.combinations(spans, 2))  # zy, zx, yx; Cellpose takes them in reverse
+    caller = threading.get_ident()
 
-    @functools.wraps(original)
     def get_pad_yx(*lengths: int, **options: Any) -> Any:
-        planes = _PLANES.get()
-        if planes is None:
+        if threading.get_ident() != caller:
             return original(*lengths, **options)
-        rows, columns = next(planes)
+        rows, columns = planes.pop()
         volume_height = int(rows.volume_length * rows.zoom)
         volume_width = int(columns.volume_length * columns.zoom)
         top, bottom, left, right = original(volume_height, volume_width)
         return (*rows.padding(lengths[0], (top, bottom)), *columns.padding(lengths[1], (left, right)))
 
-    transforms.get_pad_yx = get_pad_yx
+    with _REPLACING:
+        original = transforms.get_pad_yx
+        with mock.patch.object(transforms, "get_pad_yx", get_pad_yx):
+            yield

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import io
 import logging
 import os
 import ssl
 from typing import Any
 
 from volproc.errors import InputError
+from volproc.ops.segment.models.cellpose.facts import NetworkFacts
 from volproc.ops.segment.models.cellpose.installed import (
     ADAPTERS,
     HOW_TO_INSTALL,
@@ -53,25 +56,27 @@ class Weights:
         """Return the default diameter of objects, and the diameter that Cellpose resizes them to."""
         return adapter().diameters(self.pretrained, self._read_state)
 
+    @functools.cached_property
+    def facts(self) -> NetworkFacts:
+        """What the file says of its network. Until a pretrained model is fetched, its name has to do."""
+        is_to_be_fetched = self.pretrained and not os.path.exists(self.path)
+        return adapter().facts(self.pretrained, self.path, {} if is_to_be_fetched else self._read_state())
+
     def fetch(self) -> None:
         """Download the weights if need be, check that they suit this Cellpose, and remember their digest."""
         if self.pretrained and not os.path.exists(self.path):
             self._download(self.pretrained)
         digest = self.digest()
         if digest != self._checked:
-            self._read_state()
+            self.facts = adapter().facts(self.pretrained, self.path, self._read_state())
             self._checked = digest
 
-    def load(self, device: Any, **options: Any) -> Any:
-        """Return a `CellposeModel` with these weights on a torch device. `options` go to its constructor."""
-        if not os.path.isfile(self.path):
-            raise InputError(f"the Cellpose weights {self.path} are not there; every worker must see them")
-        if self._checked not in (None, self.digest()):
-            raise InputError(f"the Cellpose weights {self.path} have changed since the run began")
+    def load(self, device: Any, use_bfloat16: bool = False) -> Any:
+        """Return a `CellposeModel` on a torch device, from the very file that `fetch` checked."""
+        self._require_checked_file()
         model_class = cellpose_models().CellposeModel
-        network = adapter().build_network(
-            model_class, self.pretrained, self.path, gpu=device.type != "cpu", device=device, **options
-        )
+        network = adapter().build_network(model_class, self.path, self.facts, device, use_bfloat16)
+        self._require_checked_file()  # it may have been replaced while it was read
         if not self.pretrained:
             self._check_all_layers_filled(network)
         return network
@@ -94,7 +99,8 @@ class Weights:
         download = getattr(models, "model_path", None) or models.cache_model_path  # its name varies
         verifying_context = ssl._create_default_https_context
         try:
-            download(name)
+            with contextlib.redirect_stderr(io.StringIO()):  # its progress bar has no switch
+                download(name)
         except OSError as error:
             raise InputError(
                 f"the Cellpose model {name} could not be fetched ({error}). "
@@ -128,6 +134,12 @@ class Weights:
                 f"run pip install 'cellpose=={made_for}.*'"
             )
         return state
+
+    def _require_checked_file(self) -> None:
+        if not os.path.isfile(self.path):
+            raise InputError(f"the Cellpose weights {self.path} are not there; every worker must see them")
+        if self._checked not in (None, self.digest()):
+            raise InputError(f"the Cellpose weights {self.path} have changed since the run began")
 
     def _check_all_layers_filled(self, network: Any) -> None:
         """Raise `InputError` if the file lacks a layer, which Cellpose would leave with random weights."""
