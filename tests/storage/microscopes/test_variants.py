@@ -123,6 +123,12 @@ def test_a_stopped_ndtiff_gives_its_whole_time_points_with_or_without_its_index(
     assert vp.open(folder).voxel_size == VOXEL_SIZE
 
 
+def test_the_index_of_an_ndtiff_arranges_pages_that_name_no_axes(tmp_path):
+    stack = write_ndtiff(tmp_path / "a", [IMAGE]) / "scan_NDTiffStack.tif"
+    stack.write_bytes(stack.read_bytes().replace(b'"Axes"', b'"Note"'))
+    assert_reads(stack, IMAGE)
+
+
 def test_an_ndtiff_with_an_axis_of_its_own_is_refused(tmp_path):
     with pytest.raises(vp.InputError, match="3 steps along the axis angle"):
         vp.open(write_ndtiff(tmp_path / "a", [IMAGE], other_axis="angle"))

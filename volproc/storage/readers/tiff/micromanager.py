@@ -54,10 +54,13 @@ def describes(tiff: Tiff) -> bool:
     """Return whether Micro-Manager's metadata says where the pages of a TIFF without OME-XML belong."""
     with tiff.parsing():
         first = tiff.parsed.pages.first
-        metadata = first.tags.valueof(_METADATA_TAG)
-        if not isinstance(metadata, dict) or not first.is_final:
+        if _METADATA_TAG not in first.tags or not first.is_final:
             return False
-        return "Axes" in metadata or (tiff.parsed.pages.is_multipage and "FrameIndex" in metadata)
+        metadata = first.tags.valueof(_METADATA_TAG)
+        keys = metadata.keys() if isinstance(metadata, dict) else ()
+        if "Axes" in keys or (tiff.parsed.pages.is_multipage and "FrameIndex" in keys):
+            return True
+    return _listing_file(tiff.path) != tiff.path
 
 
 def list_images(file: str) -> list[str]:
