@@ -12,6 +12,7 @@ NAMES = [
     "resample",
     "stitch",
     "mosaic_files",
+    "optics",
     "fixed_cost",
     "scale",
     "input_check",

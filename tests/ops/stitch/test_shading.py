@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 import volproc as vp
 from tests.runs import QUIET
-from tests.tiles import as_staged, computed, distorted, rms, seam_error, shaded
+from tests.tiles import as_staged, computed, distorted, field_error, placed, rms, seam_error, shaded
 from volproc.cli import main
 
 
@@ -15,25 +15,6 @@ from volproc.cli import main
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
-
-
-def placed(arrays, corners, **options):
-    return vp.open_tiles(
-        [vp.open(a, translation=at, **options) for a, at in zip(arrays, corners, strict=True)]
-    )
-
-
-def field_error(arrays, corners, field, channel=()):
-    """Return the mean error of the field that the first tile was divided by, where no other tile reaches."""
-    tiles = placed(
-        [array.astype("float32") for array in arrays], corners, axes="cyx" if channel != () else None
-    )
-    fused = computed(vp.fuse(tiles, "fused.zarr", flat="auto", dark=100), overwrite=True).read()
-    alone = (..., *map(slice, np.max(corners, 0)[-2:].clip(max=np.multiply(field.shape, 0.85).astype(int))))
-    light = arrays[0][channel][alone] - 100.0
-    is_lit = light != 0
-    applied = light[is_lit] / fused[channel][alone][is_lit]
-    return np.abs(applied / np.broadcast_to(field[alone], light.shape)[is_lit] - 1).mean()
 
 
 @pytest.mark.parametrize("blend", ["feather", "max", "nearest"])
