@@ -119,3 +119,12 @@ def test_metamorph_and_fei_state_their_voxel_size(tmp_path):
     settings = "[Scan]\r\nPixelWidth=4.5e-009\r\nPixelHeight=5e-009\r\n"
     tifffile.imwrite(tmp_path / "c.tif", STACK[0], metadata=None, extratags=[(34682, "s", 0, settings, True)])
     assert placement(vp.open(tmp_path / "c.tif")) == ((5, 4.5), (0, 0), "nanometer")
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.ome.tif"])
+def test_angles_are_never_taken_for_slices_unasked(tmp_path, name):
+    views = np.arange(5 * 6 * 8, dtype="uint8").reshape(5, 6, 8)
+    tifffile.imwrite(tmp_path / name, views, metadata={"axes": "AYX"})
+    with pytest.raises(vp.InputError, match="angle.*axes="):
+        vp.open(tmp_path / name)
+    np.testing.assert_array_equal(vp.open(tmp_path / name, axes="zyx").read(), views)

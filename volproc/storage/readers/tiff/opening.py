@@ -23,6 +23,8 @@ def open_tiff(file: str, image_name: str, options: OpenOptions) -> list[Reader]:
     cache = new_tiff_cache()
     images = _ome_images(cache, file, options)
     if images is not None:
+        if _has_folded_axis(cache, file):
+            series.refuse_unknown_axis(path, "an axis such as the angle folded into z or time", options)
         image = None if image_name else _own_image(images, file)
         if image is None:
             image = images[_choose_image([each.name for each in images], file, image_name)]
@@ -58,6 +60,12 @@ def _is_micromanagers(cache: TiffCache, file: str, options: OpenOptions) -> bool
     return options.conventions.corrects(f"Micro-Manager's axes of {file}")
 
 
+def _has_folded_axis(cache: TiffCache, file: str) -> bool:
+    """Return whether OME-XML has a modulo axis along z or time. One along channels is fit for channels."""
+    xml = ome_xml.read_xml(file) if ome_xml.is_companion(file) else cache(file).parsed.pages.first.description
+    return any(f"ModuloAlong{axis}" in str(xml) for axis in "ZT")
+
+
 def _ome_images(cache: TiffCache, file: str, options: OpenOptions) -> list[OmeImage] | None:
     """Return all images that the file's OME-XML describes, or None if it has no such XML."""
     if ome_xml.is_companion(file):
@@ -67,11 +75,6 @@ def _ome_images(cache: TiffCache, file: str, options: OpenOptions) -> list[OmeIm
         return None
     if "<BinaryOnly" in xml:  # the XML only points to another file
         return None if options.alone else ome_xml.read_images(xml, file)
-    if "<ModuloAlong" in xml:
-        options.warnings.append(
-            f"{file} folds a further axis, such as angles or lifetimes, into z, channels or time, and it is "
-            "read so; save each of its steps as an image of its own"
-        )
     return _described_images(file)
 
 

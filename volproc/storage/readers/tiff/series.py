@@ -54,11 +54,8 @@ def open_series(
         )
 
     for axis, length in zip(finest.axes, finest.shape, strict=True):
-        if axis in _OTHER_AXES and length > 1 and options.axes is None:
-            options.warnings.append(
-                f"{path} has {length} steps along the axis {_OTHER_AXES[axis]}, which volproc does not know "
-                "and takes for one of its own; say which with axes="
-            )
+        if axis in _OTHER_AXES and length > 1:
+            refuse_unknown_axis(path, f"{length} steps along the axis {_OTHER_AXES[axis]}", options)
 
     is_stack_of_series = len(numbers) > 1
     are_slabs = is_stack_of_series and plane_counts[0] > 1
@@ -102,6 +99,15 @@ def open_series(
         if not append_level(levels, reader):
             break
     return levels
+
+
+def refuse_unknown_axis(path: str, axis: str, options: OpenOptions) -> None:
+    """Raise for an axis that volproc has no name for, unless the user has named the axes."""
+    if options.axes is None and options.conventions.corrects(f"that {path} has {axis}"):
+        raise InputError(
+            f"{path} has {axis}, and volproc knows only time, channels, z, y and x; save each step as an "
+            "image of its own, or say with axes= what the steps are to count as"
+        )
 
 
 def _image_series(all_series: Sequence[Any]) -> list[int]:
