@@ -125,6 +125,6 @@ def test_metamorph_and_fei_state_their_voxel_size(tmp_path):
 def test_angles_are_never_taken_for_slices_unasked(tmp_path, name):
     views = np.arange(5 * 6 * 8, dtype="uint8").reshape(5, 6, 8)
     tifffile.imwrite(tmp_path / name, views, metadata={"axes": "AYX"})
-    with pytest.raises(vp.InputError, match="angle.*axes="):
+    with pytest.raises(vp.InputError, match=r"angle.*axes="):
         vp.open(tmp_path / name)
     np.testing.assert_array_equal(vp.open(tmp_path / name, axes="zyx").read(), views)

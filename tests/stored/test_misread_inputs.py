@@ -41,6 +41,7 @@ def test_a_begun_output_ends_as_the_release_would_have_ended_it(home, caplog, na
 
 
 @pytest.mark.parametrize("name", [name for name in JOBS if name != "lens"])
+@pytest.mark.slow
 def test_overwrite_gives_what_a_new_output_gets(home, caplog, name):
     new = JOBS[name](home / "inputs", home / "new")
     vp.run(*new, **QUIET)
@@ -75,6 +76,7 @@ def test_overwriting_a_table_leaves_its_labels_as_they_began(home):
     assert not labels.meta.calibrated
 
 
+@pytest.mark.slow
 def test_a_finished_output_is_read_without_a_run_and_with_workers_it_goes_on(home):
     [finished] = JOBS["ndtiff"](home / "inputs", home / "finished/ndtiff")
     [begun] = JOBS["ndtiff"](home / "inputs", home / "begun/ndtiff")

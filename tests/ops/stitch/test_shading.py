@@ -90,6 +90,7 @@ def test_flat_tiles_are_left_as_they_are_even_if_their_gains_differ(kind):
     np.testing.assert_array_equal(corrected.read(), computed(vp.fuse(tiles, "b.zarr")).read())
 
 
+@pytest.mark.slow
 def test_each_channel_has_a_field_of_its_own():
     (first, corners, weak), (second, _, strong) = shaded(falloff=0.1), shaded(seed=1, falloff=0.4)
     arrays = list(map(np.stack, zip(first, second, strict=True)))
@@ -103,6 +104,7 @@ def test_overlaps_without_light_are_reported():
     assert "too little light" in vp.run(fused, **QUIET).findings[fused.path][0]
 
 
+@pytest.mark.slow
 def test_the_command_corrects_real_tiles_and_the_report_shows_the_field(data, folder):
     """MIST's tiles were cut from one image, so they are given a field here."""
     source = data / "tiles/mist_5x5"
