@@ -15,6 +15,7 @@ NAMES = [
     "optics",
     "fixed_cost",
     "scale",
+    "plate",
     "input_check",
     "agglomerate",
     "convert",

@@ -58,7 +58,7 @@ def _resumed(source, out, db):
     note.unlink()
     (place,) = locate(out)
     with Database(db).open(place.manifest.id, place.folder.path) as ledger:
-        key = stage_summaries(place)[0].key
+        key = stage_summaries([place])[0][0].key
         ledger.put(key, ((Row(block, DONE, attempts=1), None) for block in range(990_000)))
     start = time.time()
     measure(command)

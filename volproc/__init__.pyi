@@ -6,6 +6,8 @@ from .errors import InputError as InputError
 from .errors import RunFailed as RunFailed
 from .errors import StaleOutput as StaleOutput
 from .errors import VolprocError as VolprocError
+from .graph.collection import Collection as Collection
+from .graph.collection import open_images as open_images
 from .graph.volume import Volume as Volume
 from .graph.volume import open as open
 from .launch.command import Command as Command

@@ -65,6 +65,13 @@ def channel_value(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
 
 
+def _times(text: str) -> int | slice:
+    try:
+        return _slice(text) if ":" in text else int(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a time point, or a range such as 10:20") from None
+
+
 def _roi(text: str) -> tuple[slice, ...]:
     try:
         return tuple(_slice(part) for part in text.split(","))
@@ -85,8 +92,8 @@ def _storage(**given: Any) -> Any:
 
 SELECTION = (
     click.Option(["--level"], type=int, help="Level of a multiscale input.  [default: 0]"),
-    click.Option(["--channel"], type=channel_value, metavar="INDEX|NAME", help="Take one channel."),
-    click.Option(["--time"], type=int, help="Take one time point."),
+    click.Option(["--channel"], type=channel_value, metavar="INDEX|NAME", help="Take a channel, or A,B."),
+    click.Option(["--time"], type=_times, metavar="T|A:B", help="Take a time point, or a range."),
     click.Option(["--roi"], type=_roi, metavar="A:B,...", help="Take a region, in voxels."),
     click.Option(["--axes"], help="The input's axes as stored, such as yxc."),
     click.Option(["--labels/--no-labels"], default=None, help="Whether the input's values are object ids."),
@@ -100,6 +107,28 @@ CALIBRATION = (
 
 # Passes a command the argument `opening`, which holds keyword arguments for vp.open.
 source_options = gathered("opening", dict, *SELECTION, *CALIBRATION)
+
+each_option = click.option("--each", is_flag=True, help="IN is many images. A plate needs no flag.")
+
+
+def open_source(source: str, each: bool, opening: dict[str, Any]) -> Any:
+    """Return the input of a command: a collection with `each`, or if it is a plate, and else a volume."""
+    import volproc as vp
+    from volproc.storage.collections import finding, plate_files
+
+    is_plate = plate_files.names_wells(opening.get("pattern")) or finding.is_plate_of_several(source)
+    return vp.open_images(source, **opening) if each or is_plate else vp.open(source, **opening)
+
+
+def open_beside(source: Any, path: str, opening: dict[str, Any]) -> Any:
+    """Return a further input: a collection if it has images with the names of `source`, and else a volume."""
+    import volproc as vp
+    from volproc.ops.each_image import has_images_of
+
+    if isinstance(source, vp.Collection) and has_images_of(path, source, opening.get("pattern")):
+        return vp.open_images(path, **opening)
+    return vp.open(path, **opening)
+
 
 # Passes a command the argument `storage`, which is a vp.Storage.
 storage_options = gathered(

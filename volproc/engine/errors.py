@@ -6,6 +6,7 @@ import errno
 import re
 
 from volproc.errors import VolprocError
+from volproc.ledger import LedgerUnavailable
 
 DISK_FULL = "the disk is full"  # also begins the error in the ledger, where the driver looks for it
 MEMORY_ADVICE = "a smaller block, or fewer workers for the same memory, may help"
@@ -47,6 +48,11 @@ def describe_error(error: BaseException) -> str:
     if isinstance(error, MemoryError) or "out of memory" in cause.lower():
         return f"out of memory: {MEMORY_ADVICE} ({cause})"
     return cause
+
+
+def is_fault_of_image(error: BaseException) -> bool:
+    """Return whether an error that was met on one image of a collection leaves the others unharmed."""
+    return not isinstance(error, RunStopped | LedgerUnavailable) and not is_out_of_space(error)
 
 
 def is_out_of_space(error: BaseException) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from volproc.engine.planning.dag import check_distinct_outputs, ordered
 from volproc.engine.planning.remaining import disk_warnings, unfinished_stages
-from volproc.engine.planning.replacing import check_replacements, deleted_paths, notes_on_kept
+from volproc.engine.planning.replacing import check_replacements, deleted_paths, notes_on_kept, output_paths
 from volproc.engine.planning.resources import WORKER_MEMORY
 from volproc.engine.planning.resume import Decision, Policy, decide
 from volproc.engine.workfolder import ledgers
@@ -131,7 +131,7 @@ def _finished_blocks(decision: Decision, policy: Policy) -> dict[str, int]:
         return {stage.name: stage.grid.count for stage in decision.stages}
     if not decision.resumes:
         return {}
-    with ledgers.stored_ledger(decision.folder, manifest.id, policy.db) as ledger:
+    with ledgers.stored_ledger(decision.folder, manifest.ledger_id, policy.db) as ledger:
         if ledger is None:
             return {}
         return {stage.name: ledger.count(manifest.stage_key(stage.name), DONE) for stage in decision.stages}
@@ -146,7 +146,7 @@ def _state(decision: Decision) -> str:
 
 
 def _notes(decision: Decision, decisions: list[Decision]) -> list[str]:
-    notes = decision.notes + notes_on_kept(decision, decisions)
+    notes = decision.notes + notes_on_kept(decision, output_paths(decisions) if decision.replaces else set())
     notes += [f"deletes: {path}" for path in deleted_paths(decision)]
     notes += [f"changed: {change}" for change in decision.changes]
     notes += decision.operation.notes()

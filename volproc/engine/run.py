@@ -15,9 +15,9 @@ from typing import Any
 from volproc import checks
 from volproc.engine import network
 from volproc.engine.driver import outcome, serial
-from volproc.engine.driver.claiming import claim_outputs, renew_manifests
 from volproc.engine.driver.dispatch import Dispatcher
-from volproc.engine.driver.output_run import OutputRun
+from volproc.engine.driver.outputs import renewing
+from volproc.engine.driver.outputs.claiming import Claims
 from volproc.engine.driver.phase_loop import PhaseRunner, drive
 from volproc.engine.driver.progress import Progress
 from volproc.engine.planning.dag import check_distinct_outputs, ordered
@@ -25,12 +25,11 @@ from volproc.engine.planning.remaining import disk_warnings, unfinished_stages
 from volproc.engine.planning.replacing import check_replacements
 from volproc.engine.planning.resources import Workers, is_serial, pools_for
 from volproc.engine.planning.resume import Decision, Policy, decide_for_run
-from volproc.engine.status import Report
+from volproc.engine.reports import Report
 from volproc.engine.workfolder import saved_plan
 from volproc.engine.workfolder.saved_plan import PickledPlan, SavedPlan
 from volproc.errors import InputError, RunFailed
 from volproc.graph import run_state
-from volproc.graph.operation import Operation
 from volproc.ledger import LedgerUnavailable
 from volproc.storage.fs import outages
 from volproc.storage.manifest import new_token
@@ -58,7 +57,7 @@ def run(
 
     Parameters
     ----------
-    *results : Volume, Table, Layout, Stage, or lists of them
+    *results : Volume, Collection, Table, Layout, Stage, or lists of them
         What operations such as `vp.segment` returned.
     workers : int, launcher or dict, optional
         A number of local processes, a launcher such as `vp.Slurm(8)`, or a dict of these by "cpu" and
@@ -133,36 +132,39 @@ def run(
             log.warning("warning: %s", warning)
 
         # 2. Claim the outputs that need work, and save the plan with them.
-        renew_manifests(decisions)
-        run_token = new_token()
-        runs: dict[Operation, OutputRun] = {}
-        if not all(each.up_to_date and _has_current_plan(each) for each in decisions):
+        renewing.renew_manifests(decisions)
+        renewing.renew_image_lists(decisions)
+        lack_plan = renewing.without_current_plan(decisions)
+        plan = PickledPlan(b"", {})
+        if lack_plan or not all(each.up_to_date for each in decisions):
             options = {"workers": workers, "host": host, "retries": retries, "timeout": timeout}
             options |= {"db": str(policy.db), "workdir": policy.workdir, "port": port}
             to_save = _plan_to_save(policy, decisions)
             plan = saved_plan.pickle_plan(to_save, options, required=pools is not None)
-            _renew_plans([each for each in decisions if each.manifest.complete], plan)
-            runs = claim_outputs(decisions, policy, plan, run_token, held, has_workers=pools is not None)
+            renewing.renew_plans(lack_plan, plan)
+        run_token = new_token()
+        claims = held.enter_context(Claims(decisions, policy, plan, run_token, has_workers=pools is not None))
+        claims.begin()
 
         # 3. Compute the blocks, phase by phase.
         held.enter_context(outages.waiting_enabled())
-        display = Progress(shown=progress and bool(runs), bars=not in_this_process)
+        display = Progress(decisions, shown=progress and bool(claims.runs), bars=not in_this_process)
         try:
             with closing(display), ExitStack() as working:
                 run_phase: PhaseRunner = partial(serial.run_phase, run_token, retries)
-                if pools is not None and runs:
+                if pools is not None and claims.runs:
                     dispatcher = Dispatcher(
-                        operations, runs, pools, policy.db, run_token, retries, timeout, display
+                        operations, claims, pools, policy.db, run_token, retries, timeout, display
                     )
                     run_phase = working.enter_context(dispatcher).run_phase
-                why_stopped = drive(runs, run_phase, display, retries)
+                why_stopped = drive(claims, run_phase, display, retries)
         except LedgerUnavailable as error:
             raise RunFailed(f"{error}; {outcome.HOW_TO_RESUME}", Report(False)) from None
 
         # 4. Report.
-        report = outcome.make_report(operations, runs, time.monotonic() - began)
+        report = outcome.make_report(operations, claims, time.monotonic() - began)
         if not report.complete:
-            raise RunFailed(outcome.explain_failure(report, runs, why_stopped), report)
+            raise RunFailed(outcome.explain_failure(report, operations, claims, why_stopped), report)
     outcome.print_summary(report, Progress(shown=progress, bars=False))
     return report
 
@@ -178,30 +180,10 @@ def _checked_timeout(timeout: float | None, workers: Workers) -> float | None:
 
 def _plan_to_save(policy: Policy, decisions: Sequence[Decision]) -> SavedPlan:
     return SavedPlan(
-        named=policy.named,
+        named=list(policy.named),
         operations=[each.operation for each in decisions],
         recipes={each.operation: each.planned_recipe for each in decisions},
     )
-
-
-def _has_current_plan(decision: Decision) -> bool:
-    return saved_plan.is_loadable(decision.folder, decision.operation.path)
-
-
-def _renew_plans(finished: Sequence[Decision], plan: PickledPlan) -> None:
-    """Replace the plans of finished outputs that no longer load, so that `audit` and `report` work."""
-    for decision in finished:
-        if _has_current_plan(decision):
-            continue
-        folder = decision.folder
-        try:
-            with folder.locked(decision.operation.path):
-                plan.store_without_arrays(folder)
-        except (OSError, InputError) as error:
-            # A finished result is still of use where it cannot be written, as in an archive.
-            log.warning(
-                "the plan in %s cannot be renewed, which `volproc audit` needs: %s", folder.path, error
-            )
 
 
 @contextmanager

@@ -58,6 +58,11 @@ class Block:
         """The block without its halo, as slices of the array that `read` returns."""
         return box_of(self.write_roi - self.read_roi.begin)
 
+    @property
+    def time_if_any(self) -> int | None:
+        """The time point, or None if the stage has only one."""
+        return self.time if self._stage.grid.times > 1 else None
+
     def read(self, volume: Volume, roi: Roi | None = None) -> NDArray[Any]:
         """Read the block with its halo from one of the stage's inputs.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from funlib.geometry import Roi
@@ -126,6 +126,7 @@ def default_block(
     return _grow((_DEFAULT_STEP,) * len(shape), shape, halo, voxels)
 
 
+@lru_cache(256)  # the images of a collection ask for the same many times
 def _grow(
     step: tuple[int, ...], shape: tuple[int, ...], halo: tuple[int, ...], voxels: int
 ) -> tuple[int, ...]:

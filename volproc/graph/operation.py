@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +16,9 @@ from volproc.graph.recipe.description import describe
 from volproc.graph.replay import Call
 from volproc.graph.result import KWARGS_PREFIX, Result
 from volproc.graph.stage import Stage
+from volproc.storage.collections.output import CollectionOutput
 from volproc.storage.conventions import CURRENT
+from volproc.storage.fs import paths
 from volproc.storage.manifest import Manifest, Recipe
 from volproc.storage.output import Output
 
@@ -35,6 +36,11 @@ class Operation(ABC):
     name: str  # stored in the manifest
     # True for an operation that a run adds by itself. When it is stale, it is redone instead of refused.
     automatic = False
+    # For an operation on a collection: the outputs that share its work folder, and the name of its image.
+    collection: CollectionOutput | None = None
+    image: str | None = None
+    # A sentence for the user whose run is refused because this operation is stale.
+    why_changes_matter = ""
     # True for an operation that must read its inputs as those that use its result do, such as a registration.
     is_renewed_with_its_readers = False
 
@@ -99,6 +105,19 @@ class Operation(ABC):
         """Drop the links to other operations that `extra_operations` made for an earlier run."""
         return None
 
+    def link_images(self, operations: Mapping[str, Any]) -> None:
+        """Give the operations of a collection, by name, what they share. Only the first one is asked."""
+        return None
+
+    def take_place_of(self, other: Any) -> None:
+        """Take over what an operation got from its collection, when the same call has been made again."""
+        self.collection = other.collection
+        self.image = other.image
+
+    def first_identity(self, recipe: Recipe) -> dict[str, str]:
+        """Return the `id` and `revision` of outputs that replace nothing, unless they are to be random."""
+        return {}
+
     # The operation's place in the graph, and its recipe.
 
     @property
@@ -110,6 +129,14 @@ class Operation(ABC):
         """Return the operations that make the inputs."""
         producers = map(operation_of, self.inputs.values())
         return [operation for operation in producers if operation is not None]
+
+    def inputs_of(self, stage: Stage) -> list[Result]:
+        """Return the inputs that `stage` has to wait for."""
+        return list(self.inputs.values())
+
+    def stages_needed_by(self, stage_name: str) -> list[Stage]:
+        """Return new stage objects: the named stage, and all whose intermediates or records it may use."""
+        return self.stages()
 
     def stores_read_by_stages(self) -> list[str]:
         """Return the paths of the stored inputs, without those that only the user's code gets, as kwargs."""
@@ -139,7 +166,11 @@ class Operation(ABC):
     # What is stored.
 
     def work_folder(self, workdir: str | None) -> Path:
-        return self.outputs[0].work_folder(workdir)
+        return (self.collection or self.outputs[0]).work_folder(workdir)
+
+    def path_to_collection(self) -> str | None:
+        """Return what the manifest of an image says of its collection."""
+        return None if self.collection is None else paths.relative(self.collection.path, self.path)
 
     def read_manifest(self, workdir: str | None) -> Manifest | None:
         """Return one manifest for all outputs. Return None if none is begun, or any holds foreign data."""
@@ -164,10 +195,10 @@ class Operation(ABC):
     def write_manifest(self, manifest: Manifest, workdir: str | None) -> None:
         """Store `manifest` with each output. The later ones also get the path to the first."""
         first, *others = self.outputs
-        first.write_manifest(replace(manifest, lead=None, position=0), workdir)
+        collection = self.path_to_collection()
+        first.write_manifest(replace(manifest, lead=None, position=0, collection=collection), workdir)
         for position, output in enumerate(others, 1):
-            remote = "://" in first.path or "://" in output.path
-            lead = first.path if remote else os.path.relpath(first.path, output.path)
+            lead = paths.relative(first.path, output.path)
             output.write_manifest(replace(manifest, lead=lead, position=position), workdir)
 
     def delete_outputs(self, workdir: str | None) -> None:

@@ -25,6 +25,8 @@ class InputOrigin:
 
     operation = None
     output = None
+    # If true, the voxels of local files stay out of the identity, and only the check of the files sees edits.
+    counts_by_files = False
 
     def __init__(self, readers: Sequence[Reader]) -> None:
         self._readers = readers
@@ -78,15 +80,17 @@ class InputOrigin:
             if reader.stored_axes != meta.axes:
                 identity["read as"] = reader.stored_axes
             return identity
-        return {
+        identity = {
             "shape": meta.shape,
             "dtype": meta.dtype.name,
             "axes": meta.axes,
             "voxel_size": meta.voxel_size,
             "translation": meta.translation,
             "unit": meta.unit,
-            "content": reader.identity(),
         }
+        if self.counts_by_files and self.path is not None and "://" not in self.path:
+            return identity
+        return identity | {"content": reader.identity()}
 
 
 class OutputOrigin:

@@ -119,6 +119,7 @@ def _follow(operation: Any, number: int, *, inputs_changed: bool) -> Any:
         operation.conventions = number
         return operation
     twin.operation.built_by = (call, result)
+    twin.operation.take_place_of(operation)
     result.become(twin)
     return twin.operation
 

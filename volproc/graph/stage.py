@@ -72,6 +72,9 @@ class Stage(ABC):
     # True if one block can keep many cores busy. If there are few blocks, local workers get more threads.
     uses_threads = False
 
+    # The image that it reads, if its operation has a stage for each image of a collection.
+    image: str | None = None
+
     # These exist once the stage is bound to a run.
     key: str  # names its rows in the ledger
     folder: Path  # for its intermediates; emptied whenever the stage starts over
@@ -183,6 +186,11 @@ class Stage(ABC):
 
     # What the engine calls.
 
+    @property
+    def title(self) -> str:
+        """The name without that of an image. The stages of many images that share it are shown as one."""
+        return self.name if self.image is None else self.name.removesuffix(f" {self.image}")
+
     def bind(self, key: str, folder: Path, ledger: Ledger) -> None:
         """Give the stage its place in a run."""
         self.key = key
@@ -197,10 +205,17 @@ class Stage(ABC):
         """Return the outputs, and then the intermediates. Ledger rows name them by their position here."""
         return [*self.outputs, *self._intermediates.values()]
 
+    def close_readers(self) -> None:
+        self._readers.clear()
+
+    def has_all_rows(self) -> bool:
+        """Return whether the ledger holds each block of the stage that has work."""
+        total = self.grid.count if self._has_work is None else np.count_nonzero(self._has_work)
+        return self.ledger.count(self.key, DONE) >= total
+
     def require_all_rows(self) -> None:
         """Raise an error if the ledger lacks a block of this finished stage, and so perhaps its record."""
-        total = self.grid.count if self._has_work is None else np.count_nonzero(self._has_work)
-        if self.ledger.count(self.key, DONE) < total:
+        if not self.has_all_rows():
             raise self._lost_rows_error()
 
     def full_recipe(self) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -22,8 +23,8 @@ from volproc.storage.units import normalise_unit, unit_ratio
 class View:
     """The checked options of one call of `open`. None means that an option was not given."""
 
-    channel: int | None = None
-    time: int | None = None
+    channel: int | tuple[int, ...] | None = None  # a number drops the axis, and a tuple keeps it
+    time: int | tuple[int, int, int] | None = None  # a tuple has a start, a stop and a step
     roi: tuple[tuple[int, int], ...] | None = None  # a start and a stop for each spatial axis
     voxel_size: tuple[float, ...] | None = None
     translation: tuple[float, ...] | None = None
@@ -35,8 +36,8 @@ class View:
         """Check the `given` options against a volume with `meta`. Errors name it as `owner`."""
         axes = meta.spatial_axes
         check_option = {
-            "channel": lambda value: channel_index(value, meta, owner),
-            "time": lambda value: _checked_index("time", value, meta.n_times, owner),
+            "channel": lambda value: _checked_channels(value, meta, owner),
+            "time": lambda value: _checked_times(value, meta, owner),
             "roi": lambda value: _checked_roi(value, meta, owner),
             "voxel_size": lambda value: checks.reals_per_axis(
                 "voxel_size", value, axes, owner, positive=True
@@ -64,12 +65,26 @@ class View:
             begin, end = np.array(self.roi).T
             translation = meta.translation + begin * meta.voxel_size
             meta = replace(meta.with_spatial_shape(end - begin), translation=tuple(translation.tolist()))
-        if self.channel is not None and "c" in meta.axes:
-            display_settings = (meta.channels[self.channel],) if meta.channels else meta.channels
-            meta = replace(meta.with_channels(None), channels=display_settings)
-        if self.time is not None and "t" in meta.axes:
+        channels = self.picked("c", meta)
+        if channels is not None:
+            display_settings = meta.channels and tuple(meta.channels[channel] for channel in channels)
+            count = len(channels) if isinstance(self.channel, tuple) else None
+            meta = replace(meta.with_channels(count), channels=display_settings)
+        if isinstance(self.time, tuple) and "t" in meta.axes:
+            times = range(*self.time)
+            meta = replace(meta, shape=(len(times), *meta.shape[1:]), time_step=meta.time_step * times.step)
+        elif self.time is not None and "t" in meta.axes:
             meta = replace(meta, axes=meta.axes[1:], shape=meta.shape[1:])
         return meta
+
+    def picked(self, axis: str, meta: Meta) -> Sequence[int] | None:
+        """Return the channels or time points that the view shows of a volume, or None if it shows all."""
+        option = self.channel if axis == "c" else self.time
+        if option is None or axis not in meta.axes:
+            return None
+        if isinstance(option, int):
+            return [option]
+        return option if axis == "c" else range(*option)
 
     def for_level(self, fine: Meta, coarse: Meta) -> View:
         """Return this view, which was made for the level `fine`, as it applies to the level `coarse`."""
@@ -117,26 +132,81 @@ class ViewReader(Reader):
         return self._reader
 
     def read(self, index: Box) -> NDArray[Any]:
-        return self._reader.read(self._inner_index(index)).reshape(shape_of(index))
+        parts = [self._reader.read(box) for box in self._inner_boxes(index)]
+        data = parts[0] if len(parts) == 1 else self._joined(parts, index)
+        return data.reshape(shape_of(index))
 
-    def local_files(self, index: Box) -> Iterable[tuple[str, str]]:
-        return self._reader.local_files(self._reader.stored_index(self._inner_index(index)))
+    def local_files(self, index: Box) -> Iterator[tuple[str, str]]:
+        seen = set()  # a file may hold several of the channels
+        boxes = self._inner_boxes(index)
+        for box in boxes:
+            for name, path in self._reader.local_files(self._reader.stored_index(box)):
+                if name not in seen:
+                    yield name, path
+                if len(boxes) > 1:
+                    seen.add(name)
 
     def identity(self) -> str:
         return self._reader.identity()
 
-    def _inner_index(self, index: Box) -> Box:
-        """Return the box of the other reader that a box of the view shows."""
-        view = self._view
-        by_axis = dict(zip(self.meta.axes, index, strict=True))
-        if view.channel is not None:
-            by_axis["c"] = slice(view.channel, view.channel + 1)
-        if view.time is not None:
-            by_axis["t"] = slice(view.time, view.time + 1)
-        if view.roi is not None:
-            for axis, (offset, _) in zip(self.meta.spatial_axes, view.roi, strict=True):
-                by_axis[axis] = slice(by_axis[axis].start + offset, by_axis[axis].stop + offset)
-        return tuple(by_axis[axis] for axis in self._reader.meta.axes)
+    def _inner_boxes(self, index: Box) -> list[Box]:
+        """Return the boxes of the other reader that a box of the view shows, in C order."""
+        inner = self._reader.meta
+        slices = {axis: [part] for axis, part in zip(self.meta.axes, index, strict=True)}
+        for axis in "tc":
+            picked = self._view.picked(axis, inner)
+            if picked is not None:
+                [wanted] = slices.get(axis, [slice(0, 1)])
+                slices[axis] = _as_slices(picked[wanted])
+        for axis, (offset, _) in zip(inner.spatial_axes, self._view.roi or (), strict=False):
+            [wanted] = slices[axis]
+            slices[axis] = [slice(wanted.start + offset, wanted.stop + offset)]
+        return list(itertools.product(*(slices[axis] for axis in inner.axes)))
+
+    def _joined(self, parts: list[NDArray[Any]], index: Box) -> NDArray[Any]:
+        """Join what was read from `_inner_boxes`: first along the channels, and then along time."""
+        inner_axes = self._reader.meta.axes
+        time_slices = {box[0].start for box in self._inner_boxes(index)} if "t" in inner_axes else {0}
+        size = len(parts) // len(time_slices)
+        groups = [parts[start : start + size] for start in range(0, len(parts), size)]
+        return np.concatenate([np.concatenate(group, max(inner_axes.find("c"), 0)) for group in groups])
+
+
+def _as_slices(positions: Sequence[int]) -> list[slice]:
+    """Return one slice if the positions follow each other, and else one for each."""
+    if list(positions) == list(range(positions[0], positions[-1] + 1)):
+        return [slice(positions[0], positions[-1] + 1)]
+    return [slice(position, position + 1) for position in positions]
+
+
+def _checked_times(value: Any, meta: Meta, owner: object) -> int | tuple[int, int, int]:
+    if not isinstance(value, slice | range):
+        return _checked_index("time", value, meta.n_times, owner)
+    ends = [checks.whole("time", end, -meta.n_times) for end in (value.start, value.stop) if end is not None]
+    step = 1 if value.step is None else checks.whole("the step of time", value.step, 1)
+    start, stop, _ = slice(value.start, value.stop).indices(meta.n_times)
+    if start >= stop or max(ends, default=0) > meta.n_times:
+        raise InputError(
+            f"time {value.start}:{value.stop} must lie within the {meta.n_times} time points of {owner}"
+        )
+    return start, stop, step
+
+
+def _checked_channels(value: Any, meta: Meta, owner: object) -> int | tuple[int, ...]:
+    """Several channels may also come as text with commas between, as they do from the command line."""
+    if isinstance(value, str) and "," in value and value not in _channel_names(meta):
+        value = [int(part) if part.isdecimal() else part for part in map(str.strip, value.split(","))]
+    if not isinstance(value, list | tuple):
+        return channel_index(value, meta, owner)
+    if not value:
+        raise InputError("channel is an empty list; leave it out to take all channels")
+    if "c" not in meta.axes and len(value) > 1:
+        raise InputError(f"channel={value!r} names several channels, but {owner} has one")
+    return tuple(channel_index(each, meta, owner) for each in value)
+
+
+def _channel_names(meta: Meta) -> list[str]:
+    return [str(channel.get("label", "")) for channel in meta.channels or ()]
 
 
 def _checked_index(name: str, value: Any, count: int, owner: object) -> int:
@@ -150,7 +220,7 @@ def channel_index(value: Any, meta: Meta, owner: object) -> int:
     """Return the index of a channel that is given by index or name. An exact name wins over another case."""
     if not isinstance(value, str):
         return _checked_index("channel", value, meta.n_channels, owner)
-    names = [str(channel.get("label", "")) for channel in meta.channels or ()]
+    names = _channel_names(meta)
     matches = [index for index, name in enumerate(names) if name == value]
     if not matches:
         matches = [index for index, name in enumerate(names) if name.casefold() == value.casefold()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -51,6 +51,7 @@ class Volume(Result):
         self.origin = origin
         self.level = level
         self.views = views  # one for each call of `open` with options, in order
+        self._seen_meta: tuple[Meta, Meta] | None = None  # the last level's, and that through the views
 
     @property
     def path(self) -> str | None:
@@ -190,10 +191,13 @@ class Volume(Result):
     @property
     def meta(self) -> Meta:
         """The shape, type and placement. They are an estimate until the operation knows its shape."""
-        meta = self.origin.levels()[self.level]
-        for view in self.views:
-            meta = view.meta(meta)
-        return meta
+        stored = self.origin.levels()[self.level]
+        if self._seen_meta is None or self._seen_meta[0] is not stored:
+            meta = stored
+            for view in self.views:
+                meta = view.meta(meta)
+            self._seen_meta = (stored, meta)
+        return self._seen_meta[1]
 
     def reader(self) -> Reader:
         """Return a reader, whether or not the volume is finished."""
@@ -298,8 +302,8 @@ def open(
     source: Any,
     *,
     level: int = 0,
-    channel: int | str | None = None,
-    time: int | None = None,
+    channel: int | str | Sequence[int | str] | None = None,
+    time: int | slice | None = None,
     roi: Any = None,
     axes: str | None = None,
     voxel_size: float | Sequence[float] | None = None,
@@ -316,10 +320,10 @@ def open(
         A file, a store, a folder or glob of slices, an array, or a volume that may be unfinished.
     level : int
         The level of a multiscale image. Level 0 is the finest.
-    channel : int or str, optional
-        Take one channel, by index or name, and drop the channel axis.
-    time : int, optional
-        Take one time point, and drop the time axis.
+    channel : int, str or list of them, optional
+        Take one channel, by index or name, and drop the channel axis. A list takes several, in its order.
+    time : int or slice, optional
+        Take one time point, and drop the time axis. A slice takes a range of them.
     roi : tuple of slice or funlib.geometry.Roi, optional
         Take a spatial region, in voxels of `level`.
     axes : str, optional
@@ -353,6 +357,8 @@ def open(
         if axes not in (None, source.axes) or pattern is not None:
             raise InputError(f"axes= and pattern= apply to files and arrays; {source} is open already")
         volume = source
+    elif isinstance(source, Mapping) and source and not hasattr(source, "file"):  # h5py's groups are mappings
+        raise InputError(f"one volume is needed here; pick one of the images, such as {next(iter(source))!r}")
     elif isinstance(source, Result):
         raise InputError(f"{source} is a {type(source).__name__.lower()}, but a volume is needed here")
     else:

@@ -99,6 +99,10 @@ class Ledger(ABC):
         """Return the number of blocks in one state. If `among` is given, only those blocks are counted."""
 
     @abstractmethod
+    def counts(self, stages: Sequence[str]) -> dict[str, tuple[int, int]]:
+        """Return the numbers of finished and of failed blocks, for each of `stages` that has any rows."""
+
+    @abstractmethod
     def recent(self, stage: str, since: float) -> int:
         """Return the number of blocks that were finished after `since`, in seconds since 1970."""
 
@@ -116,6 +120,10 @@ class Ledger(ABC):
     @abstractmethod
     def forget(self, stage: str, blocks: Iterable[int]) -> None:
         """Delete the rows of these blocks, even if they are DONE, so that they are computed again."""
+
+    @abstractmethod
+    def forget_stages(self, stages: Sequence[str]) -> None:
+        """Delete all rows of the given stages."""
 
     @abstractmethod
     def keep_only(self, stages: Sequence[str]) -> None:
@@ -172,6 +180,14 @@ def in_batches(rows: Iterable[T]) -> Iterator[list[T]]:
     remaining = iter(rows)
     while batch := list(itertools.islice(remaining, _BATCH_ROWS)):
         yield batch
+
+
+def done_and_failed(counts: Iterable[tuple[str, int, int]]) -> dict[str, tuple[int, int]]:
+    """Return the result of `Ledger.counts`, given the number of rows of each stage and state."""
+    by_stage: dict[str, dict[int, int]] = {}
+    for stage, state, count in counts:
+        by_stage.setdefault(stage, {})[state] = count
+    return {stage: (states.get(DONE, 0), states.get(FAILED, 0)) for stage, states in by_stage.items()}
 
 
 def check_format(found: int, database: object) -> None:

@@ -25,6 +25,7 @@ from pymongo import errors
 
 from volproc.ledger.base import (
     DONE,
+    FAILED,
     FORMAT,
     PAGE_BYTES,
     PAGE_ROWS,
@@ -32,6 +33,7 @@ from volproc.ledger.base import (
     LedgerUnavailable,
     Row,
     check_format,
+    done_and_failed,
     in_batches,
 )
 
@@ -148,6 +150,16 @@ class MongoLedger(Ledger):
             query["block"] = {"$in": [int(block) for block in among]}
         return self._retrying(lambda: self._blocks.count_documents(query))
 
+    def counts(self, stages: Sequence[str]) -> dict[str, tuple[int, int]]:
+        if len(stages) == 1:  # for millions of rows, the server counts far sooner than it groups
+            return {stages[0]: (self.count(stages[0], DONE), self.count(stages[0], FAILED))}
+        pipeline: list[Document] = [
+            {"$match": {"output": self._output, "stage": {"$in": list(stages)}}},
+            {"$group": {"_id": {"stage": "$stage", "state": "$state"}, "count": {"$sum": 1}}},
+        ]
+        groups = self._retrying(lambda: list(self._blocks.aggregate(pipeline)))
+        return done_and_failed((each["_id"]["stage"], each["_id"]["state"], each["count"]) for each in groups)
+
     def recent(self, stage: str, since: float) -> int:
         query = self._in_stage(stage, state=DONE, time={"$gt": since})
         return self._retrying(lambda: self._blocks.count_documents(query))
@@ -175,8 +187,15 @@ class MongoLedger(Ledger):
             query = self._in_stage(stage, block={"$in": batch})
             self._retrying(partial(self._blocks.delete_many, query))
 
+    def forget_stages(self, stages: Sequence[str]) -> None:
+        if stages:
+            self._delete_stages({"$in": list(stages)})
+
     def keep_only(self, stages: Sequence[str]) -> None:
-        query = {"output": self._output, "stage": {"$nin": list(stages)}}
+        self._delete_stages({"$nin": list(stages)})
+
+    def _delete_stages(self, condition: Document) -> None:
+        query = {"output": self._output, "stage": condition}
 
         def delete() -> None:
             self._blocks.delete_many(query)

@@ -23,6 +23,7 @@ from volproc.ledger.base import (
     LedgerUnavailable,
     Row,
     check_format,
+    done_and_failed,
     in_batches,
 )
 
@@ -148,6 +149,14 @@ class SQLiteLedger(Ledger):
             )
         return count
 
+    def counts(self, stages: Sequence[str]) -> dict[str, tuple[int, int]]:
+        found = []
+        for batch in in_batches(stages):
+            condition = f"output = ? AND stage IN ({_placeholders(len(batch))})"
+            query = f"SELECT stage, state, count(*) FROM blocks WHERE {condition} GROUP BY stage, state"
+            found += self._execute(query, *batch)
+        return done_and_failed(found)
+
     def recent(self, stage: str, since: float) -> int:
         return self._count(stage, "state = ? AND time > ?", DONE, since)
 
@@ -168,9 +177,15 @@ class SQLiteLedger(Ledger):
         for batch in in_batches(map(int, blocks)):
             self._execute(f"DELETE {_FROM_STAGE} AND block IN ({_placeholders(len(batch))})", stage, *batch)
 
+    def forget_stages(self, stages: Sequence[str]) -> None:
+        for batch in in_batches(stages):
+            self._execute(
+                f"DELETE FROM blocks WHERE output = ? AND stage IN ({_placeholders(len(batch))})", *batch
+            )
+
     def keep_only(self, stages: Sequence[str]) -> None:
-        query = f"DELETE FROM blocks WHERE output = ? AND stage NOT IN ({_placeholders(len(stages))})"
-        self._execute(query, *stages)
+        stored = self._execute("SELECT DISTINCT stage FROM blocks WHERE output = ?")
+        self.forget_stages(list({stage for (stage,) in stored}.difference(stages)))
 
     def drop(self) -> None:
         self._execute("DELETE FROM outputs WHERE output = ?")

@@ -22,6 +22,7 @@ from volproc.graph.grid import Grid, default_block
 from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, open
+from volproc.ops.each_image import for_each_image
 from volproc.ops.volume_operation import VolumeOperation
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
@@ -35,6 +36,7 @@ _BLOCK_VOXELS_AFTER_SPLIT = 2**24
 _SHORTEST_SIDES = {2: (512, 256), 3: (64, 32, 16)}
 
 
+@for_each_image
 @as_begun
 def convert(
     source: Any,

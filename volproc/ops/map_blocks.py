@@ -25,6 +25,7 @@ from volproc.graph.grid import Grid
 from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, derived_meta, open, open_ids
+from volproc.ops.each_image import for_each_image
 from volproc.ops.mask import Mask, mask_notes, surveyed
 from volproc.ops.user_function import UserFunction
 from volproc.ops.volume_operation import VolumeOperation, grid_for
@@ -32,6 +33,7 @@ from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 
 
+@for_each_image
 @as_begun
 def map_blocks(
     source: Any,
@@ -59,7 +61,8 @@ def map_blocks(
     fn : callable
         `fn(array, **kwargs)` must return an array of the same spatial shape. The array holds one time point,
         and has a leading channel axis only if there are several channels. If `fn` has a parameter `crop`,
-        it also gets the spatial slices of the volume that the array covers.
+        it also gets the spatial slices of the volume that the array covers. If it has a parameter
+        `time` without a default, it gets the time point.
     kwargs : dict, optional
         Keyword arguments for `fn`. A `Volume` among them is an input, and is computed first.
     halo : int or sequence of int, default 0
@@ -216,7 +219,7 @@ class MapStage(Stage):
         if inside is not None and not inside.any():  # only if the mask was too large for `prepare` to survey
             return
         with_halo = block.read(self.inputs[0])
-        result = block.trim(self.function(with_halo, block.crop))
+        result = block.trim(self.function(with_halo, block.crop, block.time_if_any))
         if inside is not None:
             result = np.where(inside, result, result.dtype.type(0))
         block.write(self.outputs[0], result)

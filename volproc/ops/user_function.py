@@ -14,11 +14,17 @@ from volproc.errors import InputError, VolprocError
 from volproc.graph.result import KWARGS_PREFIX
 from volproc.graph.volume import Volume
 
+_TIME_ADVICE = (
+    "`crop` has only the spatial axes. To index another time-lapse, give the function a parameter `time`, "
+    "and write other[time, *crop]"
+)
+
 
 class UserFunction:
     """A user's function from an array to an array, with its keyword arguments.
 
     If the function has a parameter `crop`, it is also given the box of the volume that the array covers.
+    If it has a parameter `time` without a default, it is given the time point.
     `role` is what messages call the function, such as "fn" or "model".
     """
 
@@ -34,16 +40,32 @@ class UserFunction:
             signature = inspect.signature(function)
         except (TypeError, ValueError):  # a compiled function may have no signature
             self._takes_crop = False
+            self._takes_time = False
             return
         self._takes_crop = "crop" in signature.parameters and "crop" not in self.kwargs
+        time = signature.parameters.get("time")
+        is_first = next(iter(signature.parameters), None) == "time"  # then it gets the array
+        needs_time = time is not None and time.default is time.empty and not is_first
+        self._takes_time = needs_time and "time" not in self.kwargs
         try:
-            signature.bind(None, **self._keywords(crop=()))
+            signature.bind(None, **self._keywords(crop=(), time=0))
         except TypeError as error:
             raise InputError(f"{role} cannot be called with a block and {self.kwargs}: {error}") from None
 
-    def __call__(self, data: NDArray[Any], crop: Box) -> NDArray[Any]:
-        """Call the function, and return its result. Raise unless that has the spatial shape of `crop`."""
-        returned = self.function(data, **self._keywords(crop))
+    def __call__(self, data: NDArray[Any], crop: Box, time: int | None = None) -> NDArray[Any]:
+        """Call the function, and return its result. Raise unless that has the spatial shape of `crop`.
+
+        `time` is None if the volume has no time axis.
+        """
+        try:
+            return self._checked_call(data, crop, time or 0)
+        except (ValueError, IndexError, VolprocError) as error:
+            if time is None or self._takes_time or not self._takes_crop:
+                raise
+            raise VolprocError(f"{type(error).__name__}: {error}. {_TIME_ADVICE}") from error
+
+    def _checked_call(self, data: NDArray[Any], crop: Box, time: int) -> NDArray[Any]:
+        returned = self.function(data, **self._keywords(crop, time))
         if returned is None or isinstance(returned, tuple):
             raise VolprocError(f"{self.role} returned a {type(returned).__name__}, but must return one array")
         result = np.asarray(returned)
@@ -70,8 +92,13 @@ class UserFunction:
         volumes = _volumes_in(self.kwargs, seen=set())
         return {f"{KWARGS_PREFIX}{number} of {self.role}": volume for number, volume in enumerate(volumes, 1)}
 
-    def _keywords(self, crop: Box) -> dict[str, Any]:
-        return self.kwargs | {"crop": crop} if self._takes_crop else self.kwargs
+    def _keywords(self, crop: Box, time: int) -> dict[str, Any]:
+        keywords = dict(self.kwargs)
+        if self._takes_crop:
+            keywords["crop"] = crop
+        if self._takes_time:
+            keywords["time"] = time
+        return keywords
 
 
 def _volumes_in(value: Any, seen: set[int]) -> Iterator[Volume]:

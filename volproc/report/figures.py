@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from volproc.algorithms.segmentation.outlines import grey, outlined, zoomed
-from volproc.engine.status import StageSummary
+from volproc.engine.reports import StageSummary
 from volproc.graph.block import read_region
 from volproc.graph.grid import Grid
 from volproc.graph.volume import Volume

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from volproc.engine.status import locate_upstream, stage_reports, stage_summaries
+from volproc.engine.status import findings_of, locate_upstream, stage_reports, stage_summaries
+from volproc.engine.summing import object_count
 from volproc.engine.workfolder import ledgers, saved_plan
 from volproc.engine.workfolder.folder import WorkFolder
-from volproc.engine.workfolder.locate import Location, locate
+from volproc.engine.workfolder.locate import Location, locate, missing_images
 from volproc.engine.workfolder.saved_plan import SavedPlan
 from volproc.errors import InputError, VolprocError
 from volproc.graph.lineage.walk import lineage_of, out_of_date_message, redone_inputs
 from volproc.graph.volume import Volume, open
 from volproc.ops.stitch.layout import Layout
 from volproc.ops.stitch.shading.stages import FIELD_TABLE
-from volproc.report import figures
+from volproc.report import figures, many_images
 from volproc.storage.fs.atomic import read_json, write_bytes
 from volproc.storage.zarr_n5.image_output import ImageOutput
 from volproc.text import duration
@@ -50,11 +51,12 @@ def write_page(
         raise InputError(f"the page must be an .html file in a folder that exists, not {path}")
     lineage = lineage_of([location.stored for location in locations], workdir)
     sections = []
-    for location in itertools.chain(locations, *locate_upstream(locations, lineage, workdir)):
-        redone = redone_inputs(lineage, [location.stored]) if location.stored in lineage else []
-        out_of_date = out_of_date_message(location.path, redone) if redone else None
-        sections.append(_section(location, db, load_plan) | {"out_of_date": out_of_date})
-    text = _template().render(title=Path(locations[0].path).name, sections=sections, version=VERSION)
+    for found in (locations, *locate_upstream(locations, lineage, workdir)):
+        for group in [found] if found[0].collection else [[location] for location in found]:
+            redone = redone_inputs(lineage, [each.stored for each in group if each.stored in lineage])
+            out_of_date = out_of_date_message(group[0].place, redone) if redone else None
+            sections.append(_section_of(group, db, load_plan) | {"out_of_date": out_of_date})
+    text = _template().render(title=Path(locations[0].place).name, sections=sections, version=VERSION)
     write_bytes(path, text.encode(errors="replace"))
     return path
 
@@ -68,11 +70,33 @@ def _template() -> jinja2.Template:
 
 def _default_path(location: Location) -> Path:
     """Return a path beside the store that holds the output, or in the work folder if that is remote."""
-    container = ImageOutput(location.path).container
-    if "://" in container:
+    container = ImageOutput(location.place).container
+    if "://" in container or "{name}" in container:
         return location.folder.path / "report.html"
-    inner_path = location.path.removeprefix(container).replace("/", ".")
+    inner_path = location.place.removeprefix(container).replace("/", ".")
     return Path(f"{container}{inner_path}.report.html")
+
+
+def _section_of(locations: list[Location], db: str | None, load_plan: PlanLoader) -> dict[str, Any]:
+    """Return what the template shows of one output, or of a collection with one image as an example."""
+    if locations[0].collection is None:
+        return _section(locations[0], db, load_plan) | {"images": None}
+    example = max(
+        locations, key=lambda each: (each.manifest.complete, object_count(each.manifest.findings) or 0)
+    )
+    section = _section(replace(example, collection=None), db, load_plan)
+    missing = missing_images(locations)
+    is_complete = not missing and all(each.manifest.complete for each in locations)
+    findings = findings_of(locations, len(missing))
+    return section | {
+        "path": example.place,
+        "name": Path(example.place).name,
+        "manifest": replace(example.manifest, complete=is_complete, findings=findings, inputs={}),
+        "stages": [{"report": report, "timing": None} for report in stage_reports(locations, db)],
+        "missing": section["missing"] + [f"{image}: {why}" for image, why in missing.items()],
+        "images": {"example": example.image, **many_images.overview(locations, missing)},
+        "audit": None,
+    }
 
 
 def _section(location: Location, db: str | None, load_plan: PlanLoader) -> dict[str, Any]:
@@ -106,8 +130,12 @@ def _section(location: Location, db: str | None, load_plan: PlanLoader) -> dict[
 
 def _stages(location: Location, db: str | None) -> list[dict[str, Any]]:
     stages = []
-    with ledgers.stored_ledger(location.folder, location.manifest.id, ledgers.database(db)) as ledger:
-        for summary, report in zip(stage_summaries(location), stage_reports(location, db), strict=True):
+    with ledgers.stored_ledger(location.folder, location.manifest.ledger_id, ledgers.database(db)) as ledger:
+        [summaries] = stage_summaries([location])
+        reports = stage_reports([location], db)
+        if len(summaries) > len(reports):  # a table has a stage for each image, and they are summed up
+            return [{"report": report, "timing": None} for report in reports]
+        for summary, report in zip(summaries, reports, strict=True):
             timing = None if ledger is None else figures.timing(summary, ledger)
             stages.append({"report": report, "timing": timing})
     return stages

@@ -143,7 +143,10 @@ def several_images_error(container: str, names: Sequence[str]) -> InputError:
     listing = ", ".join(names[:MOST_LISTED_IMAGES])
     if len(names) > MOST_LISTED_IMAGES:
         listing += " and more"
-    return InputError(f"{container} holds several images: {listing}. Name one, as in {container}/{names[0]}")
+    return InputError(
+        f"{container} holds several images: {listing}. Name one, as in {container}/{names[0]}, "
+        "or take all with vp.open_images (--each)"
+    )
 
 
 def guess_factor(fine_length: int, coarse_length: int) -> float:

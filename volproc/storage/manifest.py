@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from volproc.errors import InputError
@@ -44,6 +44,7 @@ class Manifest:
     # For the later outputs of an operation: the path to its first output, whose work folder they share.
     lead: str | None = None
     position: int = 0  # the place of this output among those of its operation
+    collection: str | None = None  # for an image of a collection: the path to that, whose work folder it has
     void: bool = False  # true while what is stored is being deleted, to make way for a new output
     volproc: str = VERSION
     conventions: int = CURRENT  # by which its inputs are read; see `storage.conventions`
@@ -63,7 +64,12 @@ class Manifest:
         return cls(**{name: stored[name] for name in known})
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        return {"format": FORMAT, **vars(self)}
+
+    @property
+    def ledger_id(self) -> str | None:
+        """The id under which the ledger has the output's rows. Images use that of their work folder."""
+        return self.id if self.collection is None else None
 
     def identity(self) -> dict[str, Any]:
         """Return what stands for the output in the recipes of the operations that read it."""

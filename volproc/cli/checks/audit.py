@@ -35,6 +35,8 @@ def audit(out: str, windows: int, seed: int, workdir: str | None, as_json: bool)
     from volproc.storage.fs.atomic import write_json
 
     location = locate(out, workdir)[0]
+    if location.collection is not None:
+        raise InputError(f"{out} is many images; audit one of them, such as {location.path}")
     manifest = location.manifest
     if manifest.operation != "segment":
         raise InputError(f"{out} was made by {manifest.operation}; only a segmentation can be audited")

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from volproc.cli.options import INTS, channel_value, source_options
+from volproc.cli.options import INTS, channel_value, each_option, open_beside, open_source, source_options
 from volproc.cli.running import Runner, run_options
 
 _LABELS_ONLY = ("channel", "axes", "labels", "pattern")  # flags that do not apply to the intensity
@@ -21,7 +21,9 @@ _LABELS_ONLY = ("channel", "axes", "labels", "pattern")  # flags that do not app
 )
 @click.option("--intensity-level", type=int, help="Its level.  [default: that of the labels]")
 @click.option("--intensity-axes", help="Its axes as stored, such as yxc.")
+@click.option("--intensity-pattern", help="Its pattern, if it is a folder of files.")
 @click.option("--block", type=INTS, help="The block, in voxels.")
+@each_option
 @source_options
 @run_options
 def measure(
@@ -31,7 +33,9 @@ def measure(
     intensity_channel: int | str | None,
     intensity_level: int | None,
     intensity_axes: str | None,
+    intensity_pattern: str | None,
     block: int | tuple[int, ...] | None,
+    each: bool,
     opening: dict[str, Any],
     runner: Runner,
 ) -> None:
@@ -41,12 +45,18 @@ def measure(
     """
     import volproc as vp
 
-    flags: dict[str, Any] = {"channel": intensity_channel, "level": intensity_level, "axes": intensity_axes}
+    flags: dict[str, Any] = {
+        "channel": intensity_channel,
+        "level": intensity_level,
+        "axes": intensity_axes,
+        "pattern": intensity_pattern,
+    }
     intensity_opening = {key: value for key, value in flags.items() if value is not None}
+    labels = open_source(source, each, opening)
     image = None
     if intensity is not None:
         shared = {key: value for key, value in opening.items() if key not in _LABELS_ONLY}
-        image = vp.open(intensity, **(shared | intensity_opening))
+        image = open_beside(labels, intensity, shared | intensity_opening)
     elif intensity_opening:
         raise click.UsageError(f"--intensity-{next(iter(intensity_opening))} needs --intensity.")
-    runner(vp.measure(vp.open(source, **opening), out, intensity=image, block=block))
+    runner(vp.measure(labels, out, intensity=image, block=block))

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from volproc.cli.options import INTS, source_options, storage_options
+from volproc.cli.options import INTS, each_option, open_source, source_options, storage_options
 from volproc.cli.running import Runner, run_options
 
 
@@ -33,6 +33,7 @@ from volproc.cli.running import Runner, run_options
     "voxel size, as funlib expects.  [default: corner]",
 )
 @click.option("--block", type=INTS, help="The block, in voxels of the finest level that a stage writes.")
+@each_option
 @source_options
 @storage_options
 @run_options
@@ -40,6 +41,7 @@ def pyramid(
     source: str,
     out: str | None,
     factors: tuple[str, ...],
+    each: bool,
     opening: dict[str, Any],
     runner: Runner,
     **options: Any,
@@ -49,4 +51,4 @@ def pyramid(
 
     # One flag may hold several steps, with semicolons or spaces between them.
     steps = [INTS(step) for step in " ".join(factors).replace(";", " ").split()]
-    runner(vp.pyramid(vp.open(source, **opening), out, factors=steps or None, **options))
+    runner(vp.pyramid(open_source(source, each, opening), out, factors=steps or None, **options))

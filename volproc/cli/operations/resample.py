@@ -6,7 +6,16 @@ from typing import Any
 
 import click
 
-from volproc.cli.options import FLOATS, INTS, SELECTION, gathered, storage_options
+from volproc.cli.options import (
+    FLOATS,
+    INTS,
+    SELECTION,
+    each_option,
+    gathered,
+    open_beside,
+    open_source,
+    storage_options,
+)
 from volproc.cli.running import Runner, run_options
 
 
@@ -61,6 +70,7 @@ _like_options = gathered(
 @click.option("--fill", type=_number, default="0", metavar="NUMBER", help="The value outside the input.")
 @click.option("--align", type=click.Choice(["physical", "center"]), help="center: pad or crop, never scale.")
 @click.option("--block", type=INTS, help="The block, in voxels of the target.")
+@each_option
 @_source_options
 @storage_options
 @run_options
@@ -69,6 +79,7 @@ def resample(
     out: str,
     like: str | None,
     like_opening: dict[str, Any],
+    each: bool,
     opening: dict[str, Any],
     runner: Runner,
     **options: Any,
@@ -80,5 +91,6 @@ def resample(
         raise click.UsageError("--like-level and --like-voxel-size need --like.")
     # --unit is the unit of the numbers that the user gave, and must not convert the reference's own.
     unit = opening.get("unit") if "voxel_size" in like_opening else None
-    reference = None if like is None else vp.open(like, unit=unit, **like_opening)
-    runner(vp.resample(vp.open(source, **opening), out, like=reference, **options))
+    images = open_source(source, each, opening)
+    reference = None if like is None else open_beside(images, like, like_opening | {"unit": unit})
+    runner(vp.resample(images, out, like=reference, **options))

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import volproc as vp
-from volproc.cli.options import INTS, gathered, source_options, storage_options
+from volproc.cli.options import INTS, each_option, gathered, open_source, source_options, storage_options
 from volproc.cli.running import Runner, run_options
 from volproc.errors import InputError
 
@@ -155,11 +155,18 @@ preview_options = gathered("segmenting", _segment_arguments, *_FLAGS, _SWEEP)
 @click.argument("source", metavar="IN")
 @click.argument("out", metavar="OUT")
 @segment_options
+@each_option
 @source_options
 @storage_options
 @run_options
 def segment(
-    source: str, out: str, segmenting: dict[str, Any], opening: dict[str, Any], storage: Any, runner: Runner
+    source: str,
+    out: str,
+    segmenting: dict[str, Any],
+    each: bool,
+    opening: dict[str, Any],
+    storage: Any,
+    runner: Runner,
 ) -> None:
-    """Label the objects of a volume."""
-    runner(vp.segment(vp.open(source, **opening), out, storage=storage, **segmenting))
+    """Label the objects of a volume, or of many images."""
+    runner(vp.segment(open_source(source, each, opening), out, storage=storage, **segmenting))

@@ -21,22 +21,24 @@ def resume(out: str, runner: Runner) -> None:
     """
     from volproc.cli.replay import repeat_command
     from volproc.engine.workfolder import saved_plan, settings
-    from volproc.engine.workfolder.locate import locate
+    from volproc.engine.workfolder.locate import locate_whole, missing_images
     from volproc.graph.lineage.walk import lineage_of, out_of_date_message, redone_inputs
 
     workdir = runner.flags.get("workdir")
-    locations = locate(out, workdir)
+    locations = locate_whole(out, workdir)
     unfinished = [location for location in locations if not location.manifest.complete]
+    if not unfinished and missing_images(locations):
+        unfinished = locations
     results = [location.stored for location in locations]
     redone = redone_inputs(lineage_of(results, workdir, only_compared=True), results)
     if redone:
-        message = out_of_date_message(locations[0].path, redone)
+        message = out_of_date_message(locations[0].place, redone)
         if not unfinished:
             # The saved plan may hold the old settings of the inputs, so repeating it could undo the new ones.
             raise StaleOutput(message)
         click.echo(message, err=True)
     if not unfinished:
-        click.echo(f"nothing to do: {locations[0].path} is finished", err=True)
+        click.echo(f"nothing to do: {locations[0].place} is finished", err=True)
         return
     path = unfinished[0].path
     folder = unfinished[0].folder

@@ -15,7 +15,8 @@ from volproc.errors import InputError
 from volproc.text import aligned, counted, duration
 
 if TYPE_CHECKING:
-    from volproc.engine.status import StageReport, Status
+    from volproc.engine.reports import StageReport
+    from volproc.engine.status import Status
 
 _FAILURES_SHOWN = 10  # for each stage
 _FOREIGN_INPUTS_SHOWN = 5  # of those that volproc did not make, such as tiles, for each output
@@ -29,7 +30,7 @@ _FOREIGN_INPUTS_SHOWN = 5  # of those that volproc did not make, such as tiles, 
 def status(out: str, as_json: bool, db: str | None, workdir: str | None) -> None:
     """Show how far an output is, and what it was made from.
 
-    OUT may also be a folder. Then each output in it gets one line.
+    A collection is summed up. OUT may also be a folder, and then each output in it gets one line.
     """
     from volproc.engine.status import status as read_status
     from volproc.engine.workfolder.locate import is_folder_of_outputs, outputs_in
@@ -37,7 +38,7 @@ def status(out: str, as_json: bool, db: str | None, workdir: str | None) -> None
 
     path = absolute(out)
     workdir = os.path.abspath(workdir) if workdir else None
-    if not is_folder_of_outputs(path):
+    if not is_folder_of_outputs(path, workdir):
         found = read_status(out, db, workdir)
         click.echo(json.dumps(dataclasses.asdict(found), indent=1) if as_json else "\n".join(_lines(found)))
         return
@@ -57,6 +58,7 @@ def _lines(found: Status) -> Iterator[str]:
     if found.out_of_date:
         yield out_of_date_message(found.path, found.redone)
     yield from _stage_lines(found)
+    yield from (f"{image}: {why}" for image, why in found.failed_images.items())
     yield from map(str, found.retired)
     if found.inputs:
         yield "made from"

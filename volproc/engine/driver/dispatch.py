@@ -13,14 +13,16 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
-from volproc.engine import daisy_adapter
 from volproc.engine.daisy_adapter import DaisyServer
 from volproc.engine.driver.fault_review import FaultReview, Workers
 from volproc.engine.driver.jobs import Activity, JobSupervisor
-from volproc.engine.driver.output_run import StageRun
-from volproc.engine.driver.phases import Phase, Runs
+from volproc.engine.driver.outputs.claiming import Claims
+from volproc.engine.driver.outputs.stage_run import StageRun, recount
+from volproc.engine.driver.phases import Phase
 from volproc.engine.driver.progress import Progress
+from volproc.engine.driver.tasks import Task, tasks_of
 from volproc.engine.errors import RunStopped
+from volproc.engine.planning.dag import with_upstream
 from volproc.engine.planning.resources import Pools
 from volproc.engine.workfolder.board import (
     ANY_CLASS,
@@ -28,8 +30,10 @@ from volproc.engine.workfolder.board import (
     HEARTBEAT,
     Board,
     PostedStage,
+    PostedTask,
     StageReference,
 )
+from volproc.engine.workfolder.digest_stage import DigestStage
 from volproc.engine.workfolder.faults import FaultFolder
 from volproc.engine.workfolder.folder import SECRET_FILE
 from volproc.graph.operation import Operation
@@ -53,7 +57,7 @@ class Dispatcher:
     def __init__(
         self,
         operations: Sequence[Operation],
-        runs: Runs,
+        claims: Claims,
         pools: Pools,
         db: Database,
         run_token: str,
@@ -61,15 +65,15 @@ class Dispatcher:
         timeout: float | None,
         progress: Progress,
     ) -> None:
-        self._operations = operations
-        self._runs = runs
+        self._positions = {operation: position for position, operation in enumerate(operations)}
+        self._claims = claims
         self._pools = pools
         self._db = db
         self._run_token = run_token
         self._retries = retries
         self._timeout = timeout
         self._progress = progress
-        self._first_output = next(iter(runs.values()))  # its work folder holds the board and the logs
+        self._first_output = claims.lead  # its work folder holds the board and the logs
         self._supervisors: dict[str, JobSupervisor] = {}  # by class of worker
         self._review = FaultReview(
             FaultFolder(self._first_output.folder, run_token), self._workers_of, retries
@@ -78,7 +82,9 @@ class Dispatcher:
         self._port: int | None = None  # of daisy's server, while a phase runs
         self._phase: Phase = {}  # each running stage, with those that it is linked to
         self._phase_number = 0
-        self._posted_stages = 0
+        self._tasks: list[Task] = []
+        self._manifests: dict[int, Manifest] = {}  # for the board
+        self._posted_tasks = 0
         self._posted_dismissals = 0
         self._closed = threading.Event()
 
@@ -102,6 +108,8 @@ class Dispatcher:
     def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
         self._closed.set()
         self._phase = {}
+        self._tasks = []
+        self._manifests = {}
         grace_seconds = _CLEAN_UP_SECONDS if error_type is None else 0
         # The callbacks run in reverse order, and each runs even if another fails.
         with contextlib.ExitStack() as stack:
@@ -117,19 +125,20 @@ class Dispatcher:
         """Have the workers compute `phase`. Return whether they tried every block."""
         self._phase = phase
         self._phase_number += 1
+        self._tasks = tasks_of(phase, f"{self._run_token}-{self._phase_number}", self._kind_of)
+        self._manifests = self._manifests_for_workers()
         self._post_board()
         self._supervise_jobs()
         if self._server is None:
             self._server = DaisyServer(self._first_output.folder.logs / "scheduler.log")
-        tasks = [self._daisy_task(stage_run) for stage_run in phase]
+        tasks = [task.for_daisy(self._time_limit(task.stage_runs[0])) for task in self._tasks]
         self._server.start_phase(self._pools.host, self._pools.port, tasks)
 
         tried_every_block = self._wait_for_phase(self._server, should_stop)
         if not tried_every_block:
             self._stop_server()
 
-        for stage_run in phase:
-            stage_run.recount()
+        recount(phase)
         self._port = None
         self._post_board()
         if all(stage_run.finished for stage_run in phase):
@@ -138,7 +147,7 @@ class Dispatcher:
 
     def _wait_for_phase(self, server: DaisyServer, should_stop: Callable[[], bool]) -> bool:
         """Look after the phase until daisy ends it, and return True. Return False if it must be cut short."""
-        unfinished = list(self._phase)
+        unfinished = list(self._tasks)
         blocks_to_hand_out = 1
         last_check = time.monotonic()
         was_stalled = False
@@ -154,12 +163,12 @@ class Dispatcher:
             blocks_to_hand_out = message.get("ready", blocks_to_hand_out)
             must_stop = should_stop() or "died" in message
             self._supervise_jobs()
-            self._review.poll(list(self._phase))
+            self._review.poll(self._phase)
 
             if self._port is not None:
-                for stage_run in [each for each in unfinished if each.finished]:
-                    unfinished.remove(stage_run)
-                    server.acknowledge_rest(self._pools.host, self._port, self._task_id(stage_run))
+                for task in [each for each in unfinished if each.finished]:
+                    unfinished.remove(task)
+                    server.acknowledge_rest(self._pools.host, self._port, task.id)
 
             if time.monotonic() - last_check > _STALL_CHECK_SECONDS:
                 if not self._owns_output():
@@ -188,19 +197,24 @@ class Dispatcher:
         return JobSupervisor(launcher, command, env, folder.logs, name, self._review.retirement)
 
     def _supervise_jobs(self) -> None:
-        """Take finished stages off the board, and keep up to one job running for each remaining block."""
-        if self._posted_stages != len(self._unfinished_stages()):
+        """Take finished tasks off the board, and keep up to one job running for each remaining block."""
+        if self._posted_tasks != len(self._unfinished_tasks()):
             self._post_board()
         for worker_class, supervisor in self._supervisors.items():
-            served = [each for each in self._phase if self._pools.class_of(each.stage) == worker_class]
-            blocks = sum(stage_run.remaining for stage_run in served)
-            if worker_class == "gpu" and blocks == 0:
+            served = [
+                each for each in self._tasks if self._pools.class_of(each.stage_runs[0].stage) == worker_class
+            ]
+            blocks = sum(task.remaining for task in served)
+            if worker_class == "gpu" and blocks == 0 and not self._gpus_are_needed_soon():
                 supervisor.stop_all(_CLEAN_UP_SECONDS)  # idle GPUs are too dear to keep for a later phase
             else:
                 supervisor.resize(blocks)
                 supervisor.poll(self._activity)
         if self._posted_dismissals != len(self._dismissed_jobs()):
             self._post_board()
+
+    def _gpus_are_needed_soon(self) -> bool:
+        return "gpu" in self._classes_of_waiting_outputs()
 
     def _dismissed_jobs(self) -> list[str]:
         return [name for supervisor in self._supervisors.values() for name in supervisor.dismissed]
@@ -215,10 +229,10 @@ class Dispatcher:
         """Return two values. The first changes when a block is begun, and the second when one ends."""
         begun = 0
         ended = 0
+        recount(self._phase)
         for stage_run in self._phase:
-            stage_run.recount()
             stage = stage_run.stage
-            for state in (OPEN, FAILED):
+            for state in () if stage_run.finished else (OPEN, FAILED):
                 begun += sum(row.attempts for row in stage.ledger.rows(stage.key, state))
             ended += stage_run.done + stage_run.failing
         # The counts start again in each phase, and `begun` falls when a block is finished.
@@ -236,8 +250,8 @@ class Dispatcher:
     # The board.
 
     def _post_board(self, *, ended: bool = False) -> None:
-        stage_runs = self._unfinished_stages()
-        self._posted_stages = len(stage_runs)
+        tasks = self._unfinished_tasks()
+        self._posted_tasks = len(tasks)
         self._posted_dismissals = len(self._dismissed_jobs())
         board = Board(
             run=self._run_token,
@@ -247,42 +261,62 @@ class Dispatcher:
             retries=self._retries,
             address=None if self._port is None or ended else (self._pools.host, self._port),
             needs=self._classes_still_needed(),
-            outputs=[_manifest_for_workers(operation) for operation in self._operations],
-            tasks=[self._posted_stage(stage_run) for stage_run in stage_runs],
+            outputs=self._manifests if tasks else {},
+            tasks=[self._posted_task(task) for task in tasks],
             dismissed=self._dismissed_jobs(),
+            keeps_gpus=self._gpus_are_needed_soon(),
         )
         board.post(self._first_output.folder)
 
-    def _unfinished_stages(self) -> list[StageRun]:
-        return [stage_run for stage_run in self._phase if not stage_run.finished]
+    def _unfinished_tasks(self) -> list[Task]:
+        return [task for task in self._tasks if not task.finished]
+
+    def _manifests_for_workers(self) -> dict[int, Manifest]:
+        """Return the manifests of the phase's operations, and of all that those read from."""
+        manifests = {}
+        for operation in with_upstream(stage_run.output_run.operation for stage_run in self._phase):
+            assert operation.manifest is not None
+            manifests[self._positions[operation]] = replace(operation.manifest, workdir=operation.workdir)
+        return manifests
 
     def _classes_still_needed(self) -> list[str]:
-        classes = {self._pools.class_of(stage_run.stage) for stage_run in self._unfinished_stages()}
-        for output_run in self._runs.values():
-            finished = [stage_run.stage for stage_run in output_run.stage_runs if stage_run.finished]
+        classes = {self._posted_class(task.stage_runs[0].stage) for task in self._unfinished_tasks()}
+        for output_run in self._claims.open_runs():
+            finished = {stage_run.stage for stage_run in output_run.stage_runs if stage_run.finished}
             classes |= {self._posted_class(stage) for stage in output_run.stages if stage not in finished}
-        return sorted(classes)
+        return sorted(classes | self._classes_of_waiting_outputs())
+
+    def _classes_of_waiting_outputs(self) -> set[str]:
+        unfinished = (decision for decision in self._claims.waiting if not decision.manifest.complete)
+        return {self._posted_class(stage) for decision in unfinished for stage in decision.stages}
 
     def _posted_class(self, stage: Stage) -> str:
         return ANY_CLASS if self._pools.takes_any_class(stage) else self._pools.class_of(stage)
 
-    def _posted_stage(self, stage_run: StageRun) -> PostedStage:
-        return PostedStage(
-            id=self._task_id(stage_run),
-            stage=self._reference(stage_run),
-            needs=self._posted_class(stage_run.stage),
-            counts=list(stage_run.stage.grid.counts),
-            links=[self._reference(before) for before in self._phase[stage_run]],
-            blocks=stage_run.remaining,
-            timeout=self._time_limit(stage_run),
-        )
+    def _kind_of(self, stage_run: StageRun) -> object:
+        """Return what stages must have in common to share a task. Digests go first, so they are apart."""
+        stage = stage_run.stage
+        return self._posted_class(stage), self._time_limit(stage_run), isinstance(stage, DigestStage)
+
+    def _posted_task(self, task: Task) -> PostedTask:
+        first = task.stage_runs[0]
+        stages = [
+            PostedStage(
+                stage=self._reference(stage_run),
+                counts=list(stage_run.stage.grid.counts),
+                links=[self._reference(before) for before in self._phase[stage_run]],
+            )
+            for stage_run in task.stage_runs
+        ]
+        needs = self._posted_class(first.stage)
+        return PostedTask(task.id, stages, needs, task.remaining, self._time_limit(first))
 
     def _reference(self, stage_run: StageRun) -> StageReference:
-        return self._operations.index(stage_run.output_run.operation), stage_run.stage.name
+        return self._positions[stage_run.output_run.operation], stage_run.stage.name
 
     def _time_limit(self, stage_run: StageRun) -> float | None:
         """Return the seconds that a block may take. A reduction, such as agglomeration, has no limit."""
-        is_reduction = stage_run.stage.grid.shape == (1,)
+        is_reduction = stage_run.stage.grid.shape == (1,) or isinstance(stage_run.stage, DigestStage)
         return None if is_reduction else self._timeout
 
     def _send_heartbeats(self) -> None:
@@ -295,28 +329,7 @@ class Dispatcher:
         current_run = self._first_output.folder.read("run")
         return current_run is not None and current_run["run"] == self._run_token
 
-    # daisy's server.
-
-    def _task_id(self, stage_run: StageRun) -> str:
-        return f"{stage_run.stage.key}-{self._run_token}-{self._phase_number}"
-
-    def _daisy_task(self, stage_run: StageRun) -> dict[str, Any]:
-        return daisy_adapter.describe_task(
-            self._task_id(stage_run),
-            stage_run.stage.grid,
-            stage_run.stage.halo,
-            skipped=stage_run.skipped(),
-            links=[self._task_id(before) for before in self._phase[stage_run]],
-            time_limit=self._time_limit(stage_run),
-        )
-
     def _stop_server(self) -> None:
         if self._server is not None:
             self._server.close()
             self._server = None
-
-
-def _manifest_for_workers(operation: Operation) -> Manifest:
-    """Return the run's manifest of an operation, with the place where its work folder is now."""
-    assert operation.manifest is not None
-    return replace(operation.manifest, workdir=operation.workdir)

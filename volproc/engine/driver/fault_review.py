@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from volproc.engine.driver.output_run import StageRun
-from volproc.engine.status import RetiredWorker
+from volproc.engine.driver.outputs.stage_run import StageRun
+from volproc.engine.reports import RetiredWorker
 from volproc.engine.workfolder.faults import FAILURES_IN_A_ROW, Fault, FaultFolder
 from volproc.ledger import FAILED, OPEN, Row
 
@@ -57,7 +57,7 @@ class FaultReview:
         self._next_poll = 0.0
         self.retired: dict[str, Fault] = {}  # by log
 
-    def poll(self, running: Sequence[StageRun]) -> None:
+    def poll(self, running: Iterable[StageRun]) -> None:
         """Read the faults, and answer those that can be judged by now. This may be called at any rate."""
         if time.monotonic() < self._next_poll:
             return
@@ -65,7 +65,7 @@ class FaultReview:
         suspects = [fault for fault in faults if fault.state == "suspect"]
         for fault in faults:
             if fault.state == "suspect":
-                stage_runs = [each for each in running if each.stage.name == fault.stage]
+                stage_runs = [each for each in running if each.stage.title == fault.stage]
                 self._answer(fault, self._is_broken(fault, stage_runs, suspects))
             elif fault.state == "retired":
                 self._note_retirement(fault)
@@ -141,5 +141,5 @@ def _has_witness(workers: Workers, ignored: set[str], suspects: list[Fault]) -> 
 
 
 def _rows(stage_runs: list[StageRun], state: int) -> Iterator[Row]:
-    for stage in (stage_run.stage for stage_run in stage_runs):
+    for stage in (stage_run.stage for stage_run in stage_runs if not stage_run.finished):
         yield from stage.ledger.rows(stage.key, state)

@@ -6,11 +6,12 @@ import math
 import time
 from collections.abc import Callable
 
-from volproc.engine.driver.input_digests import InputDigests
-from volproc.engine.driver.mending import allow_mending
 from volproc.engine.driver.outcome import full_disk_message
-from volproc.engine.driver.output_run import StageRun
-from volproc.engine.driver.phases import Phase, Runs, next_phase
+from volproc.engine.driver.outputs.claiming import Claims
+from volproc.engine.driver.outputs.input_digests import InputDigests
+from volproc.engine.driver.outputs.mending import allow_mending
+from volproc.engine.driver.outputs.stage_run import StageRun, recount
+from volproc.engine.driver.phases import Phase, next_phase
 from volproc.engine.driver.progress import Progress
 from volproc.engine.errors import DISK_FULL, RunStopped, disk_full_error, is_out_of_space
 from volproc.ledger import FAILED, OPEN
@@ -25,15 +26,16 @@ _IDLE_ROUNDS = 3  # phases without a finished block that stop a stage
 _CHECK_SECONDS = 1.0  # between two checks that the outputs and their ledgers are still there
 
 
-def drive(runs: Runs, run_phase: PhaseRunner, progress: Progress, retries: int) -> str | None:
+def drive(claims: Claims, run_phase: PhaseRunner, progress: Progress, retries: int) -> str | None:
     """Run phases until no stage can go on. If the run has to stop as a whole, return the reason."""
     digests = InputDigests()
     try:
-        while phase := next_phase(runs, digests):
+        while phase := next_phase(claims, digests):
+            progress.track(each for output_run in claims.runs.values() for each in output_run.stage_runs)
+            progress.track(phase)
             _run_once(phase, run_phase, progress, retries)
-        for output_run in runs.values():
-            if not output_run.manifest.complete:
-                allow_mending(output_run)
+        for output_run in claims.open_runs():
+            allow_mending(output_run)
     except RunStopped as error:
         return str(error)
     except OSError as error:
@@ -87,7 +89,9 @@ class PhaseMonitor:
         if start >= self._next_check:
             for output_run in dict.fromkeys(stage_run.output_run for stage_run in self._phase):
                 output_run.require_intact()
-            self._next_check = time.monotonic() + _CHECK_SECONDS
+            # The outputs may be thousands, and then the check too gets a thirtieth of the time.
+            self._next_check = start + max(_CHECK_SECONDS, 30 * (time.monotonic() - start))
+            start = time.monotonic()
         self.recount()
         # Counting a million rows takes a while and slows the workers, so it gets a thirtieth of the time.
         self._next_count = start + max(0.02, 30 * (time.monotonic() - start))
@@ -98,10 +102,8 @@ class PhaseMonitor:
 
     def recount(self) -> None:
         """Count the blocks and show the progress. Raise an error if a block failed on a full disk."""
+        recount(self._phase)
         for stage_run in self._phase:
-            if stage_run.finished:
-                continue
-            stage_run.recount()
             if stage_run.failing > self._failures_seen.get(stage_run, 0):
                 self._failures_seen[stage_run] = stage_run.failing
                 _raise_if_disk_is_full(stage_run)

@@ -6,11 +6,17 @@ done there. A stage that cannot be linked waits for a later phase.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 from volproc.engine import daisy_adapter
-from volproc.engine.driver.input_digests import InputDigests
-from volproc.engine.driver.output_run import OutputRun, StageRun
+from volproc.engine.driver.outputs.claiming import Claims
+from volproc.engine.driver.outputs.input_digests import InputDigests
+from volproc.engine.driver.outputs.output_run import OutputRun
+from volproc.engine.driver.outputs.stage_run import StageRun
+from volproc.engine.driver.outputs.threads import for_each
+from volproc.graph.image_by_image import ImageByImage
 from volproc.graph.operation import Operation, operation_of
 from volproc.graph.result import Result
 from volproc.graph.volume import Volume
@@ -18,47 +24,102 @@ from volproc.graph.volume import Volume
 Phase = dict[StageRun, list[StageRun]]  # each stage, with the earlier ones that it is linked to
 Runs = Mapping[Operation, OutputRun]
 
+# With this many stages that can start, the workers are kept busy without links. Each linked stage would be
+# a task of its own, and stay set up in each worker.
+_ENOUGH_WITHOUT_LINKS = 4
 
-def next_phase(runs: Runs, digests: InputDigests) -> Phase:
+
+def next_phase(claims: Claims, digests: InputDigests) -> Phase:
     """Finish the outputs whose blocks are done. Then prepare and return the stages that can start."""
-    phase: Phase = {}
+    for folder_run in claims.open_folders():
+        folder_run.require_ledger()
     digests.collect()
-    for output_run in runs.values():
-        output_run.fix_recipe()
-        output_run.require_intact()
-        output_run.record_inputs()
-        _add_stages(output_run, runs, phase)
-        if _can_finish(output_run, runs) and not digests.are_awaited_by(output_run):
-            output_run.finish()
+    phase: Phase = {}
+    busy: set[Operation] = set()  # the operations that have work in this phase, or may have in a later one
+    seen: set[OutputRun] = set()
+    while new_runs := [output_run for output_run in claims.open_runs() if output_run not in seen]:
+        for generation in _generations(new_runs):
+            for ready in for_each(
+                partial(_advance, runs=claims.runs, busy=busy, digests=digests), generation
+            ):
+                phase |= ready
+        seen.update(new_runs)
+        claims.make_room([output_run for output_run in new_runs if output_run.operation not in busy])
+        claims.begin_more()
+
+    if len(phase) < _ENOUGH_WITHOUT_LINKS:
+        for output_run in claims.open_runs():
+            _add_stages(output_run, claims.runs, phase, with_links=True)
     # Workers begin with the last stage. Once the digests are stored, a copied input is known as unchanged.
-    digest_run = digests.stage_run(runs.values())
+    digest_run = digests.stage_run(claims.open_runs())
     if digest_run is not None:
         phase[digest_run] = []
+    for folder_run in claims.open_folders():
+        folder_run.flush()
     return phase
 
 
-def _add_stages(output_run: OutputRun, runs: Runs, phase: Phase) -> None:
+def _generations(output_runs: list[OutputRun]) -> list[list[OutputRun]]:
+    """Return the outputs in groups, each of which reads only from the groups before it."""
+    number_of: dict[Operation, int] = {}
+    generations: dict[int, list[OutputRun]] = defaultdict(list)
+    for output_run in output_runs:
+        number = 1 + max((number_of.get(each, 0) for each in output_run.operation.upstream()), default=0)
+        number_of[output_run.operation] = number
+        generations[number].append(output_run)
+    return [generations[number] for number in sorted(generations)]
+
+
+def _advance(output_run: OutputRun, runs: Runs, busy: set[Operation], digests: InputDigests) -> Phase:
+    """Return the stages of one operation that can start without a link. If it is done, finish it."""
+    ready: Phase = {}
+    if output_run.manifest.complete or output_run.error is not None:
+        return ready
+    output_run.fix_recipe()
+    if output_run.operation.collection is None:  # an image is checked while it has blocks, and at its end
+        output_run.require_intact()
+    output_run.record_inputs()
+    _add_stages(output_run, runs, ready, with_links=False)
+    waits = digests.are_awaited_by(output_run) or not busy.isdisjoint(output_run.operation.upstream())
+    if ready or waits:
+        busy.add(output_run.operation)
+    elif _can_finish(output_run, runs):
+        output_run.finish()
+    return ready
+
+
+def _add_stages(output_run: OutputRun, runs: Runs, phase: Phase, *, with_links: bool) -> None:
     """Add the stages of one operation to `phase`, up to the first that has to wait."""
+    are_independent = isinstance(output_run.operation, ImageByImage)
+    has_prepared = False
     for position, stage_run in enumerate(output_run.stage_runs):
-        if stage_run.finished:
+        if stage_run.finished or stage_run in phase:
             continue
-        if stage_run.given_up:
-            return
-        links = _needed_links(stage_run, output_run.stage_runs[:position], runs)
-        if links is None:
-            return
-        if not all(before in phase and _can_link(before, stage_run) for before in links):
-            return
+        earlier = [] if are_independent else output_run.stage_runs[:position]
+        links = None if stage_run.given_up else _needed_links(stage_run, earlier, runs)
+        can_link = with_links and all(each in phase and _can_link(each, stage_run) for each in links or ())
+        if links is None or (links and not can_link):
+            if are_independent:
+                continue
+            break
+        has_prepared = has_prepared or not stage_run.prepared
         stage_run.prepare()
-        if not stage_run.finished:  # a mask may leave it no block
+        if stage_run.prepared and not stage_run.finished:  # a mask may leave it no block
             phase[stage_run] = links
+    if has_prepared:
+        output_run.write_summary()
 
 
 def _can_finish(output_run: OutputRun, runs: Runs) -> bool:
-    if output_run.manifest.complete:
-        return False
-    inputs_finished = all(_is_finished(result, runs) for result in output_run.operation.inputs.values())
-    return inputs_finished and all(stage_run.finished for stage_run in output_run.stage_runs)
+    """Return whether an operation that has no more work in this run is done."""
+    operation = output_run.operation
+    finished = [stage_run.finished for stage_run in output_run.stage_runs]
+    if isinstance(operation, ImageByImage):
+        if not operation.needs_every_image:
+            return any(finished)
+        if operation.failures:
+            return False
+    return all(finished) and all(_is_finished(result, runs) for result in operation.inputs.values())
 
 
 def _needed_links(stage_run: StageRun, earlier: list[StageRun], runs: Runs) -> list[StageRun] | None:
@@ -75,7 +136,7 @@ def _needed_links(stage_run: StageRun, earlier: list[StageRun], runs: Runs) -> l
         return []
 
     links = []
-    inputs = list(stage_run.output_run.operation.inputs.values())
+    inputs = stage_run.output_run.operation.inputs_of(stage_run.stage)
     for result in inputs:
         if _is_finished(result, runs):
             continue

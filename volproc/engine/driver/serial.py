@@ -21,16 +21,18 @@ def run_phase(run_token: str, retries: int, phase: Phase, should_stop: Callable[
             run_token=run_token,
             retries=retries,
             links=[(before.stage, before.wanted) for before in links],
+            image=stage_run.image,
         )
         recipe = stage_run.stage.recipe()
         with (
             ignoring_built_state(recipe, stage_run.output_run.operation),
-            set_up(stage_run.stage) as function,
+            set_up(context) as function,
         ):
             for index in np.flatnonzero(~stage_run.skipped()):
                 _try_block(context, function, int(index))
                 if should_stop():
                     return False
+        stage_run.stage.close_readers()
     return True
 
 

@@ -8,21 +8,25 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from volproc.errors import InputError
+from volproc.graph.collection import Collection
 from volproc.graph.grid import MAX_BLOCKS
 from volproc.graph.operation import Operation, operation_of
 from volproc.graph.result import Result
 from volproc.graph.stage import Stage
+from volproc.storage.fs import paths
 
 MAX_VOXELS = 2**31 - 1  # in a block with its halo: labelling libraries count them in 32 bits
 MAX_BYTES = 8 * 2**30  # of one volume, in a block with its halo
 
 
 def named_operations(results: Sequence[Any]) -> list[Operation]:
-    """Return the operations that make `results`. A list stands for its items."""
+    """Return the operations that make `results`. A list or collection stands for its items."""
     found: list[Operation] = []
     for result in results:
         if isinstance(result, list | tuple):
             found += named_operations(result)
+        elif isinstance(result, Collection):
+            found += named_operations(list(result.volumes.values()))
         elif isinstance(result, Operation):
             found.append(result)
         elif isinstance(result, Result):
@@ -41,14 +45,15 @@ def named_operations(results: Sequence[Any]) -> list[Operation]:
 
 def ordered(named: Iterable[Operation]) -> list[Operation]:
     """Return `named` and all operations that they need, each after those that make its inputs."""
-    operations = _with_upstream(named, drop_links=True)
+    operations = with_upstream(named, drop_links=True)
     hooks = dict.fromkeys(operation.extra_operations for operation in operations)
     extra = [operation for hook in hooks for operation in hook(operations)]
     # A hook may also give an operation another input, so all are sorted again.
-    return _with_upstream([*operations, *extra], drop_links=False)
+    return with_upstream([*operations, *extra])
 
 
-def _with_upstream(operations: Iterable[Operation], *, drop_links: bool) -> list[Operation]:
+def with_upstream(operations: Iterable[Operation], *, drop_links: bool = False) -> list[Operation]:
+    """Return `operations`, each after all that it needs."""
     order: dict[Operation, None] = {}  # a set that keeps its order
 
     def visit(operation: Operation) -> None:
@@ -71,17 +76,20 @@ def check_distinct_outputs(operations: Sequence[Operation]) -> None:
     """
     all_inputs = [result for operation in operations for result in operation.inputs.values()]
     stored_inputs = [result for result in all_inputs if result.operation is None]
-    input_paths = list(dict.fromkeys(path for each in operations for path in each.stores_read_by_stages()))
+    input_paths = paths.Nearby(path for each in operations for path in each.stores_read_by_stages())
     owners: dict[tuple[str, bool], Operation] = {}
     for operation in operations:
         for output in operation.outputs:
-            output.check(input_paths)
+            output.check(input_paths.of(output.path))
             real_path = output.path if "://" in output.path else os.path.realpath(output.path)
             # One operation may write an image while another adds levels to it.
             owner = owners.setdefault((real_path, output.in_place), operation)
             if owner is not operation:
                 raise InputError(f"two operations write {output.path}; give each an output of its own")
-    for result in stored_inputs:
+    for collection in dict.fromkeys(operation.collection for operation in operations):
+        if collection is not None:
+            collection.check(input_paths.of(collection.path))
+    for result in dict.fromkeys(stored_inputs):
         result.require_finished()
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from volproc.engine.planning.resume import Decision
 from volproc.errors import InputError
 from volproc.graph import run_state
+from volproc.storage.fs import paths
 from volproc.storage.zarr_n5.images import require_finished_array
 from volproc.text import listed
 
@@ -18,11 +19,12 @@ def check_replacements(decisions: Sequence[Decision]) -> None:
     """
     checked_before = {path for each in decisions for path in each.operation.stores_read_by_stages()}
     read_by_code = sorted(run_state.current().paths_in_recipes - checked_before)
-    run_outputs = _output_paths(decisions)
+    nearby_inputs = paths.Nearby(read_by_code)
+    run_outputs = output_paths(decisions)
     for decision in decisions:
         for output in decision.operation.outputs:
             if read_by_code and not decision.manifest.complete:
-                output.check(read_by_code)
+                output.check(nearby_inputs.of(output.path))
             if not decision.replaces:
                 continue
             in_the_way = [path for path in output.obstacles() if path not in run_outputs]
@@ -42,11 +44,10 @@ def deleted_paths(decision: Decision) -> list[str]:
     return [path for output in decision.operation.outputs for path in output.replaced_paths()]
 
 
-def notes_on_kept(decision: Decision, decisions: Sequence[Decision]) -> list[str]:
+def notes_on_kept(decision: Decision, run_outputs: set[str]) -> list[str]:
     """Return a note for each replaced output that holds other data, which may no longer fit it."""
     if not decision.replaces:
         return []
-    run_outputs = _output_paths(decisions)
     notes = []
     for output in decision.operation.outputs:
         kept = [path for path in output.other_members() if path not in run_outputs]
@@ -57,6 +58,7 @@ def notes_on_kept(decision: Decision, decisions: Sequence[Decision]) -> list[str
     return notes
 
 
-def _output_paths(decisions: Sequence[Decision]) -> set[str]:
+def output_paths(decisions: Iterable[Decision]) -> set[str]:
+    """Return the paths of the arrays, images and files that a run owns."""
     outputs = [output for decision in decisions for output in decision.operation.outputs]
     return {output.path for output in outputs if not output.in_place}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import socket
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -162,15 +163,24 @@ def _default_count(stages: Sequence[Stage]) -> int:
     """Return one worker for each core, as far as the memory allows."""
     import psutil
 
-    block_memory = max((stage.memory() for stage in stages if stage.grid.count > 1), default=0)
+    blocks = _blocks_by_title(stages)
+    block_memory = max((stage.memory() for stage in stages if blocks[stage.title] > 1), default=0)
     usable_memory = _USABLE_MEMORY * psutil.virtual_memory().available
     fitting = int(usable_memory // (WORKER_MEMORY + block_memory))
     return max(1, min(local.cores(), fitting))
 
 
+def _blocks_by_title(stages: Sequence[Stage]) -> Counter[str]:
+    """Count the blocks that may run side by side: those of the same stage of all outputs."""
+    blocks: Counter[str] = Counter()
+    for stage in stages:
+        blocks[stage.title] += stage.grid.count
+    return blocks
+
+
 def _share_cores(pools: dict[str, Pool], stages: Sequence[Stage]) -> dict[str, Pool]:
     """Start no more local workers than there are blocks, and divide the cores among them as threads."""
-    most_blocks = max(stage.grid.count for stage in stages)
+    most_blocks = max(_blocks_by_title(stages).values())
     local_pools = {name: pool for name, pool in pools.items() if isinstance(pool, Local)}
     counts = {name: min(pool.n, most_blocks) for name, pool in local_pools.items()}
     threaded = [stage for stage in stages if stage.uses_threads and Pools(pools).class_of(stage) == "cpu"]

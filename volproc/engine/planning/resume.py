@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from volproc import checks
+from volproc.engine.planning import images
 from volproc.engine.planning.dag import check_limits, named_operations
 from volproc.engine.workfolder import ledgers
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.errors import InputError, StaleOutput
 from volproc.graph import replay, run_state
+from volproc.graph.image_by_image import ImageByImage
 from volproc.graph.lineage import files
 from volproc.graph.lineage.versions import listed_input_ids
 from volproc.graph.operation import Operation
@@ -30,7 +33,7 @@ ON_CHANGE = ("refuse", "redo", "keep")
 class Policy:
     """The arguments of `run` and `plan` that say what may happen to existing outputs."""
 
-    named: Sequence[Operation]  # the operations of the results that the user named
+    named: dict[Operation, None]  # the operations of the results that the user named, in order
     db: Database
     on_change: str
     overwrite: bool
@@ -48,7 +51,7 @@ class Policy:
             workdir = os.path.abspath(os.path.expanduser(workdir))
         replay.follow_beginnings(named_operations(results), workdir, bool(overwrite))
         return cls(
-            named=named_operations(results),
+            named=dict.fromkeys(named_operations(results)),
             db=ledgers.database(db),
             on_change=checks.one_of("on_change", on_change, ON_CHANGE),
             overwrite=bool(overwrite),
@@ -63,16 +66,13 @@ class Decision:
     operation: Operation
     stages: list[Stage]
     workdir: str | None  # where the work folder is; None means beside the output
+    folder: WorkFolder
     stored: Manifest | None  # what the outputs have now
     manifest: Manifest  # what they will have once the run has begun
     planned_recipe: Recipe  # as much of the recipe as is known now, for the saved plan
     deletes: bool = False  # whether what is stored now is deleted first
     changes: list[str] = field(default_factory=list)  # how the recipe differs from the stored one
     notes: list[str] = field(default_factory=list)  # for the user
-
-    @property
-    def folder(self) -> WorkFolder:
-        return WorkFolder(self.operation.work_folder(self.workdir))
 
     @property
     def up_to_date(self) -> bool:
@@ -116,6 +116,7 @@ def _decide(
     input_paths = {name: result.path for name, result in operation.inputs.items()}
     manifest = Manifest(operation.name, inputs=input_paths, made_at=operation.path, workdir=workdir)
     manifest = replace(manifest, conventions=operation.conventions)
+    manifest = replace(manifest, collection=operation.path_to_collection())
     operation.remember_workdir(workdir)
     state.workdirs[operation] = workdir
     state.manifests[operation] = manifest
@@ -127,7 +128,15 @@ def _decide(
         manifest = with_recipe(manifest, operation, stages)
     # The saved plan needs a description of the user's code even while the shape is unknown.
     planned_recipe = manifest.recipe or {s.name: operation.describe(s, s.recipe()) for s in stages}
-    decision = Decision(operation, stages, workdir, stored, manifest, planned_recipe)
+    decision = Decision(
+        operation,
+        stages,
+        workdir,
+        WorkFolder(operation.work_folder(workdir)),
+        stored,
+        manifest,
+        planned_recipe,
+    )
 
     if stored is None:
         decision = _start(decision, policy)
@@ -151,6 +160,13 @@ def decide_for_run(operation: Operation, policy: Policy) -> Decision:
     if decision.up_to_date:
         operation.remember_finished(decision.manifest)
     return decision
+
+
+def still_holds(decision: Decision) -> bool:
+    """Return whether the outputs are stored as they were when they were decided on."""
+    operation = decision.operation
+    same_format = decision.planned_recipe.get("output") == operation.output_recipe()
+    return same_format and operation.read_manifest(decision.workdir) == decision.stored
 
 
 def with_recipe(manifest: Manifest, operation: Operation, stages: Sequence[Stage]) -> Manifest:
@@ -179,14 +195,15 @@ def _start(decision: Decision, policy: Policy) -> Decision:
         if output.exists() and output.read_manifest(decision.workdir) is None
     ]
     if not foreign:
-        return decision
+        identity: dict[str, Any] = operation.first_identity(decision.planned_recipe)
+        return replace(decision, manifest=replace(decision.manifest, **identity))
     for output in foreign:
         output.check_overwritable()
     problem = f"{foreign[0].path} exists, and volproc did not make it, or it has been edited since"
     if isinstance(foreign[0], FileOutput):
         problem += ", or its work folder is gone"
-    named_paths = [named.path for named in policy.named]  # added levels have the path of their image
-    if operation.path not in named_paths:
+    # Added levels have the path of their image, which they name by that.
+    if operation not in policy.named and all(named.path != operation.path for named in policy.named):
         # overwrite=True would replace the results that the user named, and would not help here.
         raise InputError(f"{problem}; move it away, or choose another output")
     if not policy.overwrite:
@@ -203,21 +220,28 @@ def _compare(decision: Decision, stored: Manifest, policy: Policy) -> Decision:
         manifest = replace(new, id=stored.id, revision=stored.revision, edition=stored.edition)
         return replace(decision, manifest=manifest)
 
-    file_check = _check_files(decision.operation, stored, new)
-    edits = [edit for edits_of_stage in file_check.changes.values() for edit in edits_of_stage]
-    changes = _changes(stored, new) + list(dict.fromkeys(edits))
+    operation = decision.operation
+    file_check = _check_files(operation, stored, new)
     stored = replace(stored, input_files=file_check.unchanged)
+    if isinstance(operation, ImageByImage) and operation.needs_every_image and new.recipe is not None:
+        stored = images.with_new_images(
+            operation, decision.folder, policy.db, stored, new, file_check.changes
+        )
+    edited = {name: edits for name, edits in file_check.changes.items() if name in stored.tokens}
+    changes = _changes(stored, new) + list(dict.fromkeys(itertools.chain(*edited.values())))
+    if changes and operation.image and images.has_failed_blocks(decision.folder, stored, policy.db):
+        policy = replace(policy, on_change="redo")  # the image has been mended, or has nothing to lose
     if stored.complete and not changes:
         if policy.on_change == "redo" and stored.inputs != new.inputs:
             # An input was renamed, and what now lies at its old path would pass for a redone input.
             stored = _with_inputs_of(new, stored)
         return replace(decision, manifest=stored)
     decision = replace(decision, changes=changes)
-    progress_lost = _why_progress_is_lost(decision.folder, stored)
+    progress_lost = _why_progress_is_lost(decision, stored)
 
     if changes and policy.on_change == "keep":
-        if new.recipe is None or _block_geometry(stored.recipe or {}) != _block_geometry(new.recipe):
-            raise _stale(path, changes, "Blocks cannot be kept across this change: use overwrite=True")
+        if not _blocks_still_fit(operation, stored, new):
+            raise _stale(operation, changes, "Blocks cannot be kept across this change: use overwrite=True")
         stored = replace(
             stored, recipe=new.recipe, conventions=new.conventions, kept=[*stored.kept, *changes]
         )
@@ -235,13 +259,14 @@ def _compare(decision: Decision, stored: Manifest, policy: Policy) -> Decision:
                 'Use on_change="redo" (--on-change redo) to compute again what this affects, '
                 '"keep" to accept the old blocks, or overwrite=True'
             )
-            raise _stale(path, changes, remedy)
+            raise _stale(operation, changes, remedy)
 
     if progress_lost and stored.tokens:
+        what = path if operation.collection is None else "each unfinished image"
         decision.notes.append(
-            f"the work folder {decision.folder.path} {progress_lost}, so {path} starts over"
+            f"the work folder {decision.folder.path} {progress_lost}, so {what} starts over"
         )
-    void_stages = set() if policy.on_change == "keep" else set(file_check.changes)
+    void_stages = set() if policy.on_change == "keep" else set(edited)
     if progress_lost:
         void_stages = set(stored.tokens)
     return _keep_unchanged_stages(decision, stored, void_stages)
@@ -271,9 +296,12 @@ def _changes(stored: Manifest, new: Manifest) -> list[str]:
     return differences(stored.recipe, new.recipe)
 
 
-def _why_progress_is_lost(folder: WorkFolder, stored: Manifest) -> str | None:
+def _why_progress_is_lost(decision: Decision, stored: Manifest) -> str | None:
     """Return what is wrong with the work folder, or None if it holds the progress of this output."""
+    folder = decision.folder
     state = folder.read("state")
+    if decision.operation.collection is not None:
+        return "is gone or cleaned" if state is None or stored.collection is None else None
     if state is None or state["id"] != stored.id:
         return "is gone or cleaned"
     summary = folder.read("summary")
@@ -295,14 +323,15 @@ def _keep_unchanged_stages(decision: Decision, stored: Manifest, void_stages: se
         return not differences(old_recipe.get(stage.name), new_recipe.get(stage.name))
 
     if all(map(is_unchanged, decision.stages)) and not differences(old_recipe, new_recipe):
-        return replace(decision, manifest=replace(stored, workdir=new.workdir))
+        return replace(decision, manifest=replace(stored, workdir=new.workdir, collection=new.collection))
 
     kept_tokens = {}
     for stage in decision.stages:
         # Redoing takes down what was published, so every stage that writes an output runs again.
-        if stage.outputs or not is_unchanged(stage):
+        if not stage.outputs and is_unchanged(stage):
+            kept_tokens[stage.name] = stored.tokens[stage.name]
+        elif not isinstance(decision.operation, ImageByImage):
             break
-        kept_tokens[stage.name] = stored.tokens[stage.name]
     if kept_tokens:
         tokens = new.tokens | kept_tokens
         input_files = {name: states for name, states in stored.input_files.items() if name in kept_tokens}
@@ -312,6 +341,18 @@ def _keep_unchanged_stages(decision: Decision, stored: Manifest, void_stages: se
     other_operation = stored.operation != new.operation
     other_format = old_recipe.get("output") != decision.operation.output_recipe()
     return replace(decision, manifest=new, deletes=other_operation or other_format)
+
+
+def _blocks_still_fit(operation: Operation, stored: Manifest, new: Manifest) -> bool:
+    """Return whether the old blocks lie where the new recipe has its blocks."""
+    if stored.recipe is None or new.recipe is None:
+        return False
+    old_geometry = _block_geometry(stored.recipe)
+    new_geometry = _block_geometry(new.recipe)
+    if not isinstance(operation, ImageByImage):
+        return old_geometry == new_geometry
+    common = old_geometry.keys() & new_geometry.keys()
+    return stored.complete or all(old_geometry[key] == new_geometry[key] for key in common)
 
 
 def _block_geometry(recipe: Recipe) -> dict[tuple[str, str], Any]:
@@ -331,7 +372,7 @@ def _block_geometry(recipe: Recipe) -> dict[tuple[str, str], Any]:
 def _has_blocks(folder: WorkFolder, stored: Manifest, db: Database) -> bool:
     """Return whether any block of the output is finished. If the ledger cannot be reached, assume so."""
     try:
-        with ledgers.stored_ledger(folder, stored.id, db) as ledger:
+        with ledgers.stored_ledger(folder, stored.ledger_id, db) as ledger:
             if ledger is None:
                 return False
             return any(ledger.count(stored.stage_key(name), DONE) for name in stored.tokens)
@@ -339,5 +380,7 @@ def _has_blocks(folder: WorkFolder, stored: Manifest, db: Database) -> bool:
         return True
 
 
-def _stale(path: str, changes: Sequence[str], remedy: str) -> StaleOutput:
-    return StaleOutput(f"{path} was made by another recipe: {listed(changes, '; ')}\n{remedy}")
+def _stale(operation: Operation, changes: Sequence[str], remedy: str) -> StaleOutput:
+    lines = [f"{operation.path} was made by another recipe: {listed(changes, '; ')}"]
+    lines += [operation.why_changes_matter, remedy]
+    return StaleOutput("\n".join(filter(None, lines)))

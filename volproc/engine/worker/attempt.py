@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +22,10 @@ from volproc.engine.errors import (
     describe_error,
     disk_full_error,
     is_device_error,
+    is_fault_of_image,
     is_out_of_space,
 )
+from volproc.engine.workfolder.board import StageReference
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.graph.block import Block, encode_files
 from volproc.graph.stage import BlockFunction, Stage
@@ -37,7 +40,7 @@ _ERROR_START = 1000
 _ERROR_END = 7000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StageContext:
     """What all attempts at the blocks of one stage share, in one process."""
 
@@ -47,6 +50,8 @@ class StageContext:
     retries: int
     # The stages that this one is linked to, each with its `wanted` blocks.
     links: Sequence[tuple[Stage, NDArray[np.bool_] | None]] = ()
+    reference: StageReference = (0, "")  # how the board names the stage
+    image: str | None = None  # the image of a collection that the stage works on
     log: str = ""  # the path of the worker's log; empty on the driver
     host: str = field(default_factory=socket.gethostname)
 
@@ -63,14 +68,26 @@ class StageContext:
 
 
 @contextmanager
-def set_up(stage: Stage) -> Iterator[BlockFunction]:
-    """Give a stage's block function. Its clean-up runs afterwards, even after an error."""
-    steps = stage.setup()
-    function = next(steps)
+def set_up(context: StageContext) -> Iterator[BlockFunction]:
+    """Give a stage's block function. Its clean-up runs afterwards, even after an error.
+
+    If the set-up fails for one image of a collection, its blocks fail, and the other images go on.
+    """
+    steps = context.stage.setup()
+    try:
+        function = next(steps)
+    except Exception as error:
+        if context.image is None or not is_fault_of_image(error) or is_device_error(describe_error(error)):
+            raise
+        function = partial(_raise, error)
     try:
         yield function
     finally:
         next(steps, None)
+
+
+def _raise(error: Exception, block: Block) -> None:
+    raise error
 
 
 class Attempt:

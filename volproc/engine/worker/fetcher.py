@@ -1,4 +1,4 @@
-"""The threads that fetch a stage's blocks from daisy, and write them once they are computed.
+"""The threads that fetch a task's blocks from daisy, and write them once they are computed.
 
 A worker computes in its main thread. Each block is held by one of these threads from the moment daisy
 hands it out until it is recorded. So one block is written while the next is computed.
@@ -42,8 +42,8 @@ class BlockFetcher:
     ----------
     task_id, address
         The daisy task, and the host and port of its server.
-    context
-        The stage.
+    find_block
+        Returns the context of the stage that one of daisy's blocks belongs to, and its index there.
     read_ahead
         Whether to hold one more block, and read its inputs before it is computed.
     hand_over
@@ -60,15 +60,15 @@ class BlockFetcher:
         self,
         task_id: str,
         address: tuple[str, int],
-        context: StageContext,
+        find_block: Callable[[Any], tuple[StageContext, int]],
         read_ahead: bool,
         hand_over: Callable[[FetchedBlock], None],
         review: Callable[[Attempt], None],
         exit_on_error: Callable[[BaseException], NoReturn],
     ) -> None:
-        self.context = context
+        self._find_block = find_block
         self.closed = threading.Event()  # set it to end the threads
-        self._task_id = task_id
+        self.task_id = task_id
         self._address = address
         self._read_ahead = read_ahead
         self._hand_over = hand_over
@@ -105,7 +105,7 @@ class BlockFetcher:
         if self.closed.is_set():
             return None
         host, port = self._address
-        client = daisy_adapter.connect(host, port, self._task_id)
+        client = daisy_adapter.connect(host, port, self.task_id)
         if client is not None:
             self._last_contact = time.monotonic()
             BlockFetcher._seconds_before_giving_up = _LOST_CONTACT_SECONDS
@@ -124,16 +124,16 @@ class BlockFetcher:
     def _try_until_done(self, daisy_block: Any) -> None:
         """Try a block until it is done or out of retries."""
         try:
-            index = daisy_adapter.block_index(self.context.stage.grid, daisy_block)
-            attempt = self._try_once(index, is_first_try=True)
+            context, index = self._find_block(daisy_block)
+            attempt = self._try_once(context, index, is_first_try=True)
             while attempt.should_retry and not self.closed.wait(attempt.retry_delay):
-                attempt = self._try_once(index, is_first_try=False)
+                attempt = self._try_once(context, index, is_first_try=False)
         except BaseException as error:  # caught here, or it could be taken for a closed connection
             self._exit_on_error(error)
 
-    def _try_once(self, index: int, *, is_first_try: bool) -> Attempt:
-        fetched = FetchedBlock(self, Attempt(self.context, index))
-        if self._read_ahead:
+    def _try_once(self, context: StageContext, index: int, *, is_first_try: bool) -> Attempt:
+        fetched = FetchedBlock(self, Attempt(context, index))
+        if self._read_ahead and context.stage.reads_ahead:
             fetched.attempt.read_ahead()
         self._hand_over(fetched)
         fetched.handled.wait()

@@ -11,10 +11,12 @@ import socket
 import threading
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
 
 from volproc.engine.worker.attempt import Attempt
 from volproc.engine.workfolder.faults import FAILURES_IN_A_ROW, Fault, FaultFolder
+from volproc.ledger import LedgerUnavailable
 
 _POLL_SECONDS = 0.1
 
@@ -43,15 +45,15 @@ class Health:
             if self.fault is not None:
                 return False
             if attempt.is_done:
-                self._finished[stage.name] += 1
-                self._failed[stage.name].clear()
-            elif attempt.error and not attempt.should_retry and self._is_suspect(stage.name):
-                self._ask_driver(self._describe(stage.name, attempt.error))
+                self._finished[stage.title] += 1
+                self._failed[stage.title].clear()
+            elif attempt.error and not attempt.should_retry and self._is_suspect(stage.title):
+                self._ask_driver(self._describe(stage.title, attempt.error))
             return self.fault is None
 
     def note_failure(self, attempt: Attempt) -> None:
         stage = attempt.context.stage
-        self._failed[stage.name][f"{stage.key} {attempt.block.index}"] = attempt
+        self._failed[stage.title][f"{stage.key} {attempt.block.index}"] = attempt
 
     def note_device_error(self, stage_name: str, error: str, attempt: Attempt | None = None) -> None:
         """Have the worker retire. `attempt` is the one that met the error, unless that came in the setup."""
@@ -65,7 +67,8 @@ class Health:
         """Give their retries back to the blocks that this worker has failed since its last success."""
         for attempts in list(self._failed.values()):
             for attempt in list(attempts.values()):
-                attempt.hand_back()
+                with suppress(LedgerUnavailable):  # the run may have closed that output since
+                    attempt.hand_back()
 
     def _is_suspect(self, stage_name: str) -> bool:
         count = len(self._out_of_retries(stage_name))

@@ -1,6 +1,6 @@
 """A worker process: it follows a run from phase to phase, and computes the blocks of its class.
 
-The main thread computes. A monitor thread watches the board and the time limits, and each stage has the
+The main thread computes. A monitor thread watches the board and the time limits, and each task has the
 threads of a `BlockFetcher`.
 """
 
@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -33,16 +33,15 @@ from volproc.engine.errors import (
 from volproc.engine.worker.attempt import Attempt, StageContext, set_up
 from volproc.engine.worker.fetcher import BlockFetcher, FetchedBlock
 from volproc.engine.worker.health import Health
+from volproc.engine.worker.stages import Stages, TaskBlocks
 from volproc.engine.worker.time_limits import TimeLimits
-from volproc.engine.workfolder import digest_stage, saved_plan
-from volproc.engine.workfolder.board import ANY_CLASS, Board, PostedStage, StageReference
+from volproc.engine.workfolder import saved_plan
+from volproc.engine.workfolder.board import ANY_CLASS, Board, PostedTask
 from volproc.engine.workfolder.faults import FaultFolder
-from volproc.engine.workfolder.folder import WorkFolder
 from volproc.engine.workfolder.joining import BoardWatcher
 from volproc.errors import InputError, VolprocError
 from volproc.graph import run_state
-from volproc.graph.operation import Operation
-from volproc.graph.stage import BlockFunction, Stage
+from volproc.graph.stage import BlockFunction
 from volproc.launch.devices import hide_gpus
 from volproc.storage.fs import outages
 
@@ -52,13 +51,13 @@ _WAKE_UP_PRIORITY = -sys.maxsize  # before any block
 
 
 @dataclass
-class _ServedStage:
-    """A stage on the board that this worker serves."""
+class _SetUp:
+    """A stage that this worker has set up. It has at most one for each task."""
 
-    posted: PostedStage
-    fetcher: BlockFetcher
-    function: BlockFunction | None = None  # None until the first block arrives and the stage is set up
-    clean_up: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    task_id: str
+    context: StageContext
+    function: BlockFunction
+    clean_up: contextlib.ExitStack
 
 
 class Worker:
@@ -77,10 +76,9 @@ class Worker:
         self._log = log
         # GPU jobs that the driver started also leave between their phases. It starts new ones later.
         self._leaves_between_phases = launched and needs == "gpu"
-        self._state = run_state.RunState()
-        self._operations: list[Operation] = []
-        self._stages: dict[Operation, dict[str, Stage]] = {}  # by name, once they are bound
-        self._served: dict[str, _ServedStage] = {}  # by the stage's key
+        self._fetchers: dict[str, BlockFetcher] = {}  # by the id of their task
+        self._tasks: dict[str, PostedTask] = {}  # those on the board that this worker serves, by id
+        self._set_ups: dict[StageContext, _SetUp] = {}
         # The main thread's work, by priority and then by arrival. None only wakes it up.
         self._queue: queue.PriorityQueue[tuple[int, int, FetchedBlock | None]] = queue.PriorityQueue()
         self._arrivals = itertools.count()
@@ -115,8 +113,9 @@ class Worker:
                 self._handle(fetched)
             if self._health.fault is not None:
                 self._retire(self._health.fault.cause)
-        for key in list(self._served):
-            self._stop_serving(key)
+        for fetcher in self._fetchers.values():
+            fetcher.closed.set()
+        self._clean_up(list(self._set_ups.values()))
         _exit(0, self._why_done)
 
     # Following the board.
@@ -129,89 +128,48 @@ class Worker:
                 f"this worker has volproc {saved_plan.fingerprint()}, "
                 f"but the driver has {about.get('volproc')}"
             )
-        self._db = self._watcher.database(self._given_db)
+        db = self._watcher.database(self._given_db)
         with contextlib.suppress(OSError):
             os.chdir(about["cwd"])  # the user's functions may name files as the driver would
-        self._operations = list(saved_plan.load(folder).operations)
+        self._stages = Stages(saved_plan.load(folder).operations, db, self._log)
         saved_plan.require_same_code(folder)
-        run_state.activate_for_process(self._state)
+        run_state.activate_for_process(run_state.RunState())
         daisy_adapter.load_in_worker()
 
     def _follow(self, board: Board) -> None:
-        """Start fetching the blocks of the stages on the board, and clean up after those that left it."""
-        for operation, manifest in zip(self._operations, board.outputs, strict=True):
-            self._state.manifests[operation] = manifest
-            self._state.workdirs[operation] = manifest.workdir
-        of_this_class = [posted for posted in board.tasks if posted.needs in (self._needs, ANY_CLASS)]
-        to_serve = {self._stage(posted.stage).key: posted for posted in of_this_class}
+        """Start fetching the blocks of the tasks on the board, and clean up after the stages that left it."""
+        self._stages.follow(board)
+        self._tasks = {task.id: task for task in board.tasks if task.needs in (self._needs, ANY_CLASS)}
+        for task_id in list(self._fetchers):
+            if board.address is None or task_id not in self._tasks:
+                self._fetchers.pop(task_id).closed.set()
 
-        for key, served in list(self._served.items()):
-            if key not in to_serve:
-                self._stop_serving(key)
-            elif board.address is None or to_serve[key].id != served.posted.id:
-                served.fetcher.closed.set()  # the stage stays set up, since it goes on in a new phase
-        if board.address is None:
-            return
-        for position, (key, posted) in enumerate(to_serve.items()):
-            # Later stages go first, while the blocks that they read are still in the page cache.
-            priority = -1 - position
-            if key not in self._served:
-                self._served[key] = _ServedStage(posted, self._start_fetcher(posted, board, priority))
-            elif self._served[key].fetcher.closed.is_set():
-                self._served[key].fetcher = self._start_fetcher(posted, board, priority)
-                self._served[key].posted = posted
-
-    def _start_fetcher(self, posted: PostedStage, board: Board, priority: int) -> BlockFetcher:
-        stage = self._stage(posted.stage)
-        if list(stage.grid.counts) != posted.counts:
-            raise InputError(f"stage {stage.name} has other blocks here than on the driver")
-        if posted.needs == "cpu":  # Apple's GPU cannot be hidden from the process
-            stage.may_use_gpu = False
-        operation = self._operations[posted.stage[0]]
-        context = StageContext(
-            stage=stage,
-            folder=WorkFolder(operation.work_folder(operation.workdir)),
-            run_token=board.run,
-            retries=board.retries,
-            links=[(before, before.wanted()) for before in map(self._stage, posted.links)],
-            log=self._log,
-        )
-        read_ahead = self._needs == "gpu" and stage.reads_ahead and posted.blocks >= _READ_AHEAD_BLOCKS
-        hand_over = partial(self._enqueue, priority)
-        assert board.address is not None
-        return BlockFetcher(
-            posted.id, board.address, context, read_ahead, hand_over, self._review, _exit_on_error
-        )
-
-    def _stop_serving(self, key: str) -> None:
-        served = self._served[key]
-        served.fetcher.closed.set()
+        # A stage that goes on in a new phase stays set up.
+        task_of = {posted.stage: task.id for task in self._tasks.values() for posted in task.stages}
+        for each in self._set_ups.values():
+            each.task_id = task_of.get(each.context.reference, "")
+        self._clean_up([each for each in self._set_ups.values() if not each.task_id])
         with self._writing:
-            served.clean_up.close()
-        del self._served[key]  # only now, so that the monitor does not exit during the clean-up
+            self._stages.close_unused_ledgers()
 
-    def _stage(self, reference: StageReference) -> Stage:
-        position, name = reference
-        operation = self._operations[position]
-        if operation not in self._stages:
-            self._stages[operation] = {stage.name: stage for stage in self._bound_stages(operation)}
-        stages = self._stages[operation]
-        if name not in stages and name.startswith(digest_stage.PREFIX):
-            folder = WorkFolder(operation.work_folder(operation.workdir))
-            stages[name] = digest_stage.DigestStage(name, folder, next(iter(stages.values())).ledger)
-        return stages[name]
+        for position, task in enumerate(self._tasks.values()):
+            if board.address is not None and task.id not in self._fetchers:
+                # Later stages go first, while the blocks that they read are still in the page cache.
+                self._fetchers[task.id] = self._start_fetcher(task, board.address, priority=-1 - position)
 
-    def _bound_stages(self, operation: Operation) -> list[Stage]:
-        manifest = self._state.manifests[operation]
-        folder = WorkFolder(operation.work_folder(operation.workdir))
-        ledger = self._db.open(manifest.id, folder.path)
-        state = folder.read("state") or {}
-        if ledger.marker() not in state.get("markers", ()):
-            raise InputError(f"{self._db} is not the run's database, {self._watcher.board.db}")
-        ledger.retry_on_disconnect()
-        stages = operation.stages()
-        folder.bind(stages, manifest, ledger)
-        return stages
+    def _start_fetcher(self, task: PostedTask, address: tuple[str, int], priority: int) -> BlockFetcher:
+        find_block = TaskBlocks(task, self._stages).find
+        read_ahead = self._needs == "gpu" and task.blocks >= _READ_AHEAD_BLOCKS
+        read_ahead = read_ahead and self._stages.context(task.stages[0], task.needs).stage.reads_ahead
+        hand_over = partial(self._enqueue, priority)
+        return BlockFetcher(task.id, address, find_block, read_ahead, hand_over, self._review, _exit_on_error)
+
+    def _clean_up(self, set_ups: list[_SetUp]) -> None:
+        for each in set_ups:
+            with self._writing:
+                each.clean_up.close()
+            each.context.stage.close_readers()
+            del self._set_ups[each.context]  # only now, so that the monitor does not exit during the clean-up
 
     # Computing, in the main thread.
 
@@ -219,23 +177,25 @@ class Worker:
         self._queue.put((priority, next(self._arrivals), fetched))
 
     def _handle(self, fetched: FetchedBlock) -> None:
-        stage = fetched.attempt.context.stage
-        served = self._served.get(stage.key)
-        if served is not None and not fetched.fetcher.closed.is_set():
-            if served.function is None:
-                served.function = self._set_up(stage, served.clean_up)
-            self._compute(fetched, served.function, served.posted.timeout)
+        context = fetched.attempt.context
+        task_id = fetched.fetcher.task_id
+        if not fetched.fetcher.closed.is_set():
+            if context not in self._set_ups:
+                self._clean_up([each for each in self._set_ups.values() if each.task_id == task_id])
+                clean_up = contextlib.ExitStack()
+                self._set_ups[context] = _SetUp(task_id, context, self._set_up(context, clean_up), clean_up)
+            self._compute(fetched, self._set_ups[context].function, self._tasks[task_id].timeout)
         fetched.handled.set()
 
-    def _set_up(self, stage: Stage, clean_up: contextlib.ExitStack) -> BlockFunction:
+    def _set_up(self, context: StageContext, clean_up: contextlib.ExitStack) -> BlockFunction:
         try:
-            return clean_up.enter_context(set_up(stage))
+            return clean_up.enter_context(set_up(context))
         except Exception as error:
             cause = describe_error(error)
             if not is_device_error(cause):
                 raise
             traceback.print_exception(error)
-            self._health.note_device_error(stage.name, cause)
+            self._health.note_device_error(context.stage.title, cause)
             self._retire(cause)
 
     def _compute(self, fetched: FetchedBlock, function: BlockFunction, timeout: float | None) -> None:
@@ -250,7 +210,7 @@ class Worker:
         with self._time_limits.watching(attempt, timeout):
             succeeded = attempt.compute(function)
         if attempt.met_device_error:
-            self._health.note_device_error(attempt.context.stage.name, attempt.error, attempt)
+            self._health.note_device_error(attempt.context.stage.title, attempt.error, attempt)
             self._retire(attempt.error.partition("\n")[0])
         if not succeeded:
             self._health.note_failure(attempt)  # now, in case the worker retires before `_review` is called
@@ -297,15 +257,15 @@ class Worker:
         board_before = self._watcher.board
         ending = self._watcher.poll()
         board = self._watcher.board
-        needed = [posted.needs for posted in board.tasks] if self._leaves_between_phases else board.needs
+        leaves_when_idle = self._leaves_between_phases and not board.keeps_gpus
+        needed = [task.needs for task in board.tasks] if leaves_when_idle else board.needs
         if ending is None and Path(self._log).stem in board.dismissed:
             ending = (1, "the driver has given up on this job")
         if ending is None and self._needs not in needed and ANY_CLASS not in needed:
             ending = (0, f"no {self._needs} blocks are left")
         if ending is not None:
             status, why = ending
-            has_clean_up = any(served.function for served in list(self._served.values()))
-            if status != 0 or not has_clean_up:
+            if status != 0 or not self._set_ups:
                 _exit(status, why)
             self._why_done = self._why_done or why
         if board is not board_before or self._why_done:

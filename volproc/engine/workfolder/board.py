@@ -6,7 +6,7 @@ next, so a job has to queue, import and connect only once.
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, fields
 from typing import Any
 
 from volproc.engine.workfolder.folder import WorkFolder
@@ -23,11 +23,18 @@ _MANIFEST_FIELDS = ("id", "revision", "tokens", "workdir")  # all that a worker 
 class PostedStage:
     """A stage that workers should compute now."""
 
-    id: str  # the name of its daisy task, which is new in each phase
     stage: StageReference
-    needs: str  # the class of worker, or ANY_CLASS
     counts: list[int]  # `Grid.counts` on the driver, so that a worker can check its own
     links: list[StageReference]  # the running stages whose blocks it reads
+
+
+@dataclass(frozen=True)
+class PostedTask:
+    """A daisy task. If it has several stages, their blocks are numbered one after another."""
+
+    id: str  # new in each phase
+    stages: list[PostedStage]
+    needs: str  # the class of worker, or ANY_CLASS
     blocks: int  # how many are left
     timeout: float | None  # seconds for one block
 
@@ -43,23 +50,36 @@ class Board:
     retries: int
     address: tuple[str, int] | None  # of daisy's server; None between two phases
     needs: list[str]  # the classes of worker that the rest of the run needs
-    outputs: list[Manifest]  # one for each operation of the saved plan
-    tasks: list[PostedStage]
-    dismissed: list[str] = field(
-        default_factory=list
-    )  # the names of the jobs that the driver has written off
+    outputs: dict[
+        int, Manifest
+    ]  # of the operations that the tasks touch, by their position in the saved plan
+    tasks: list[PostedTask]
+    dismissed: list[str]  # the names of the jobs that the driver has written off
+    keeps_gpus: bool  # true if outputs that wait for their turn need the GPU jobs soon
 
     def post(self, folder: WorkFolder) -> None:
-        outputs = [{name: getattr(manifest, name) for name in _MANIFEST_FIELDS} for manifest in self.outputs]
-        tasks = [asdict(task) for task in self.tasks]
+        outputs = {
+            position: {name: getattr(manifest, name) for name in _MANIFEST_FIELDS}
+            for position, manifest in self.outputs.items()
+        }
+        tasks = [vars(task) | {"stages": list(map(vars, task.stages))} for task in self.tasks]
         folder.write("board", **vars(self) | {"outputs": outputs, "tasks": tasks})
 
     @classmethod
     def read(cls, folder: WorkFolder) -> Board | None:
+        """Return None if there is no board, or one that another release has left."""
         stored = folder.read("board")
-        if stored is None:
+        if stored is None or stored.keys() != {"format", *(each.name for each in fields(cls))}:
             return None
         values: dict[str, Any] = {key: value for key, value in stored.items() if key != "format"}
-        values["outputs"] = [Manifest(operation="", **output) for output in stored["outputs"]]
-        values["tasks"] = [PostedStage(**task) for task in stored["tasks"]]
+        outputs = stored["outputs"].items()
+        values["outputs"] = {int(position): Manifest(operation="", **output) for position, output in outputs}
+        values["tasks"] = [PostedTask(**task | {"stages": _read_stages(task)}) for task in stored["tasks"]]
         return cls(**values)
+
+
+def _read_stages(task: dict[str, Any]) -> list[PostedStage]:
+    return [
+        PostedStage(tuple(each["stage"]), each["counts"], list(map(tuple, each["links"])))
+        for each in task["stages"]
+    ]

@@ -10,7 +10,7 @@ from pathlib import Path
 from volproc.engine.workfolder import ledgers, saved_plan
 from volproc.engine.workfolder.board import BOARD_FILE
 from volproc.engine.workfolder.folder import SECRET_FILE
-from volproc.engine.workfolder.locate import Location, locate
+from volproc.engine.workfolder.locate import Location, locate_whole
 from volproc.errors import InputError
 from volproc.ledger import sqlite
 from volproc.ledger.database import SQLITE, SQLITE_FILE
@@ -25,13 +25,14 @@ def clean(
     out: str | os.PathLike[str], db: str | None = None, workdir: str | None = None, *, whole: bool = False
 ) -> None:
     """Remove an output's intermediates, logs and ledger rows. With `whole`, remove its work folder too."""
-    locations = [location for location in locate(out, workdir) if location.folder.path.is_dir()]
+    by_folder = {location.folder: location for location in locate_whole(out, workdir)}
+    locations = [location for location in by_folder.values() if location.folder.path.is_dir()]
     with contextlib.ExitStack() as locks:
         for location in locations:
-            locks.enter_context(location.folder.locked(location.path))
+            locks.enter_context(location.folder.locked(location.place))
         # The manifests are read again, since a run may have changed them before the locks were taken.
-        if not all(location.manifest.complete for location in locate(out, workdir)):
-            path = locations[0].path if locations else out
+        if not all(location.manifest.complete for location in locate_whole(out, workdir)):
+            path = locations[0].place if locations else out
             raise InputError(
                 f"{path} is unfinished, and cleaning would lose its blocks; "
                 "finish it with `volproc resume`, or delete it together with its work folder"
@@ -48,7 +49,7 @@ def _clean_folder(location: Location, db: str | None, whole: bool) -> None:
     folder = location.folder
     state = folder.read("state")
     if state is not None and state["db"] != SQLITE:
-        with ledgers.stored_ledger(folder, location.manifest.id, ledgers.database(db)) as ledger:
+        with ledgers.stored_ledger(folder, location.manifest.ledger_id, ledgers.database(db)) as ledger:
             (folder.path / "state.json").unlink()
             if ledger is not None:
                 ledger.drop()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import logging
 import os
 import time
@@ -17,7 +18,7 @@ from volproc.engine.errors import RunStopped
 from volproc.engine.workfolder import locks
 from volproc.graph.stage import Stage
 from volproc.ledger import Ledger
-from volproc.storage.fs.atomic import read_json, write_json
+from volproc.storage.fs.atomic import read_json, write_bytes
 from volproc.storage.manifest import Manifest, require_format
 
 FORMAT = 1
@@ -44,7 +45,8 @@ class WorkFolder:
 
     def write(self, name: str, **values: Any) -> None:
         """Replace the file `name`.json."""
-        write_json(self.path / f"{name}.json", {"format": FORMAT, **values})
+        # Without indentation, Python writes the lists of a large collection ten times as fast.
+        write_bytes(self.path / f"{name}.json", json.dumps({"format": FORMAT, **values}).encode())
 
     @property
     def stages(self) -> Path:

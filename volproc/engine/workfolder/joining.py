@@ -27,11 +27,12 @@ def find_run(out: str, workdir: str | None, wait: float) -> tuple[WorkFolder, st
     while True:
         with contextlib.suppress(InputError):  # the run may not have created the output yet
             locations = locate(out, workdir)
-            for location in locations:
+            for location in {each.folder: each for each in locations}.values():
                 live_run = _live_run(location)
                 if live_run is not None:
                     return live_run
-            if all(each.manifest.complete and not each.folder.is_locked() for each in locations):
+            is_complete = all(each.manifest.complete for each in locations)
+            if is_complete and not any(folder.is_locked() for folder in {each.folder for each in locations}):
                 return None
         if time.monotonic() > deadline:
             raise InputError(

@@ -26,17 +26,18 @@ def database(db: str | None) -> Database:
 
 
 @contextmanager
-def stored_ledger(folder: WorkFolder, output_id: str, given: Database) -> Iterator[Ledger | None]:
+def stored_ledger(folder: WorkFolder, output_id: str | None, given: Database) -> Iterator[Ledger | None]:
     """Open the ledger that holds the progress of an output. Give None if there is none.
 
-    `given` is the database that the user named this time. Only the holder of the folder's lock may write.
+    `output_id` is its `Manifest.ledger_id`. `given` is the database that the user named this time.
+    Only the holder of the folder's lock may write.
     """
     state = folder.read("state")
-    if state is not None and state["id"] == output_id:
+    if state is not None and output_id in (None, state["id"]):
         holder = folder.last_holder()
         from_afar = holder is not None and holder.is_on_another_host
         for candidate in _candidates(folder, Database(state["db"]), given):
-            with candidate.open(output_id, folder.path, from_afar=from_afar) as ledger:
+            with candidate.open(state["id"], folder.path, from_afar=from_afar) as ledger:
                 if ledger.marker() in state["markers"]:
                     yield ledger
                     return

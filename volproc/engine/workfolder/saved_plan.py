@@ -37,11 +37,12 @@ from volproc.graph.recipe.comparison import differences
 from volproc.graph.recipe.description import describe_imported
 from volproc.graph.recipe.user_code import is_user_module_name
 from volproc.storage.fs.atomic import replacing, write_bytes
-from volproc.storage.manifest import Recipe
+from volproc.storage.manifest import Recipe, new_token
 from volproc.version import VERSION
 
 PICKLE_FILE = "plan.pickle"
 ARRAYS_FOLDER = "arrays"
+_PLAN_FILES = (PICKLE_FILE, "plan.json")
 _RUN_AGAIN = "run the script again, which keeps its finished blocks and renews the plan"
 
 _command: ContextVar[list[str] | None] = ContextVar("command", default=None)
@@ -77,7 +78,7 @@ class PickledPlan:
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)  # by file name
 
     def store(self, folder: WorkFolder, beside: WorkFolder | None) -> None:
-        """Store the plan in `folder`. If `beside` holds it already, the arrays are linked from there."""
+        """Store the plan in `folder`. If `beside` holds it already, its files are linked from there."""
         arrays_folder = folder.path / ARRAYS_FOLDER
         for file in arrays_folder.glob("*"):
             if file.name not in self.arrays:
@@ -91,12 +92,26 @@ class PickledPlan:
             if not file.exists():
                 with replacing(file) as stream:
                     np.save(stream, array)
-        self.store_without_arrays(folder)
+        if beside is None or not all(_link(beside.path / name, folder.path / name) for name in _PLAN_FILES):
+            self.store_without_arrays(folder)
 
     def store_without_arrays(self, folder: WorkFolder) -> None:
         """Store the plan of a finished output. Its arrays are there already, unless the user removed them."""
         write_bytes(folder.path / PICKLE_FILE, self.pickled)
         folder.write("plan", **self.about)
+
+
+def _link(source: Path, target: Path) -> bool:
+    """Replace `target` by a hard link, and return whether that worked. A plan grows with its outputs."""
+    temporary = target.with_name(f".{target.name}.{new_token()[:8]}")
+    try:
+        os.link(source, temporary)
+        temporary.replace(target)
+    except OSError:  # the two may be on different file systems
+        return False
+    finally:
+        temporary.unlink(missing_ok=True)
+    return True
 
 
 @contextlib.contextmanager

@@ -75,10 +75,17 @@ def completed(operation: object, recorded: InputFiles) -> InputFiles:
     return dict(input_files)
 
 
+def are_settled(operation: object, recorded: InputFiles) -> bool:
+    """Return whether each input is recorded with its contents, so that `completed` has nothing to add."""
+    return all(
+        "contents" in recorded.get(stage_name, {}).get(key, ()) for stage_name, key, _ in _inputs(operation)
+    )
+
+
 def unread(operation: object, recorded: InputFiles) -> Iterator[tuple[FileState, Listing]]:
     """Yield the recorded inputs whose contents are not known yet."""
     for state, result in _recorded_inputs(operation, recorded):
-        if _with_known_contents(state).lacks_contents:
+        if state.contents is None and _with_known_contents(state).lacks_contents:
             yield state, _listing(result)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from volproc import checks
 from volproc.algorithms.measuring import as_ids, merge_tallies, tally_block
@@ -19,7 +20,9 @@ from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, open, open_ids
 from volproc.ledger import BlockRecord
+from volproc.ops.each_image import for_each_image
 from volproc.ops.measure.columns import channel_suffixes, empty_tally, table_columns
+from volproc.ops.measure.many_images import one_table
 from volproc.ops.measure.table import Table, table_output, write_table
 from volproc.storage.meta import Meta
 from volproc.storage.units import unit_ratio
@@ -29,6 +32,7 @@ _MAX_SHIFT = 0.1  # voxels between labels and intensity, anywhere in the volume;
 _SAMPLE_SIDE = 64  # voxels along each axis of the sample that is checked if the labels are floats
 
 
+@for_each_image(combine=one_table)
 @as_begun
 def measure(
     labels: Any, out: str | os.PathLike[str], *, intensity: Any = None, block: checks.PerAxis | None = None
@@ -39,8 +43,9 @@ def measure(
 
     Parameters
     ----------
-    labels : path, array or Volume
-        The labels, with one channel: anything that `vp.open` takes.
+    labels : path, array, Volume or Collection
+        The labels, with one channel: anything that `vp.open` takes. A collection gives one table, with the
+        column `image`, and for a plate also `well`, `row`, `column` and `field`.
     out : path
         The table's file, which must end in .parquet or .csv.
     intensity : path, array or Volume, optional
@@ -126,16 +131,21 @@ class Measure(Operation):
             _check_same_grid(self.labels, self.intensity)
         return [MeasureStage(self.labels, self.intensity, self.block or default_block(self.labels.meta))]
 
-    def finish(self, stages: Sequence[Stage]) -> list[str]:
+    def columns(self, stage: Stage) -> dict[str, NDArray[Any]]:
+        """Return the table's columns by name, from the records of the finished stage."""
         labels = self.labels.meta
-        block_tallies = (record for _, record in stages[0].records())
+        block_tallies = (record for _, record in stage.records())
         # The empty tally gives the table its columns even if no block holds an object.
         tally = merge_tallies(itertools.chain([empty_tally(labels, self.intensity_meta)], block_tallies))
-        columns = table_columns(tally, labels, self.intensity_meta)
-        write_table(self.output, self.workdir, columns, labels.unit)
+        return table_columns(tally, labels, self.intensity_meta)
 
-        findings = [counted(len(tally["label"]), "object")]
-        with_nan = 0 if self.intensity is None else np.isnan(tally["max"]).any(axis=1).sum()
+    def finish(self, stages: Sequence[Stage]) -> list[str]:
+        columns = self.columns(stages[0])
+        write_table(self.output, self.workdir, columns, self.labels.meta.unit)
+
+        findings = [counted(len(columns["label"]), "object")]
+        maxima = [column for name, column in columns.items() if name.startswith("max_intensity")]
+        with_nan = np.isnan(maxima).any(axis=0).sum()
         if with_nan:
             findings.append(
                 f"{with_nan:,} of them hold a NaN of {self.intensity}, so their intensities are NaN"

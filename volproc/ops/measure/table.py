@@ -38,13 +38,20 @@ def write_table(
     import pyarrow as pa
     from pyarrow import csv, parquet
 
-    table = pa.table(dict(columns), metadata={"volproc_format": str(FORMAT), "unit": unit or ""})
+    arrays = {name: pa.array(column, _arrow_type(column.dtype)) for name, column in columns.items()}
+    table = pa.table(arrays, metadata={"volproc_format": str(FORMAT), "unit": unit or ""})
     with output.writing(workdir) as file:
         if _is_csv(output.path):
             # This writes integers digit for digit, and quotes each column name.
             csv.write_csv(table, file)
         else:
             parquet.write_table(table, file)
+
+
+def _arrow_type(dtype: np.dtype[Any]) -> Any:
+    import pyarrow as pa
+
+    return pa.string() if dtype.hasobject else pa.from_numpy_dtype(dtype)
 
 
 def _is_csv(path: str) -> bool:
@@ -95,7 +102,7 @@ class Table(Result):
         with pa.OSFile(os.fsencode(self.path)) as file:  # as bytes, since the path need not be UTF-8
             if not _is_csv(self.path):
                 return parquet.read_table(file).to_pandas()
-            types = {name: pa.from_numpy_dtype(dtype) for name, dtype in self._column_types().items()}
+            types = {name: _arrow_type(dtype) for name, dtype in self._column_types().items()}
             return csv.read_csv(file, convert_options=csv.ConvertOptions(column_types=types)).to_pandas()
 
     def __repr__(self) -> str:

@@ -6,6 +6,7 @@ writes such labels, or changes the levels of their image, adds the levels of the
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from volproc.graph.operation import Operation
@@ -34,8 +35,17 @@ def levels_for_labels(operations: Sequence[Operation]) -> list[Operation]:
     for operation in (requested | automatic).values():
         _link_to_parent_image(operation, writers, requested)
     needed = [operation for operation in automatic.values() if operation.labels_may_change()]
+    for operation in needed:
+        cause = writers.get(operation.path) or requested[str(_parent_image_path(operation.path))]
+        operation.collection = cause.collection  # so that it needs no work folder of its own
+        operation.image = cause.image
+    readers = defaultdict(list)
+    for operation in operations:
+        for path in {result.path for result in operation.inputs.values()}:
+            readers[path].append(operation)
     for operation in (*requested.values(), *needed):
-        operation.path_readers = [other.name for other in operations if _reads_added_level(other, operation)]
+        candidates = readers[operation.path]
+        operation.path_readers = [other.name for other in candidates if _reads_added_level(other, operation)]
     return list(needed)
 
 

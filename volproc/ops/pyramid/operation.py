@@ -17,6 +17,7 @@ from volproc.graph.origin import OutputOrigin
 from volproc.graph.replay import as_begun
 from volproc.graph.stage import Stage
 from volproc.graph.volume import Volume, open
+from volproc.ops.each_image import for_each_image
 from volproc.ops.pyramid.add_levels import AddLevels
 from volproc.ops.pyramid.label_levels import levels_for_labels
 from volproc.ops.pyramid.levels import LevelChunking, describe_levels, steps_for
@@ -34,6 +35,7 @@ _MAX_SLAB_BYTES = 4 * _SLAB_BYTES  # the limit if the source's own chunks are th
 _MAX_QUIET_DECODES = 4  # if each chunk of the source is decoded more often, the plan advises another way
 
 
+@for_each_image
 @as_begun
 def pyramid(
     source: Any,

@@ -20,6 +20,7 @@ from volproc.graph.grid import Grid, default_block
 from volproc.graph.replay import as_begun
 from volproc.graph.stage import Stage
 from volproc.graph.volume import Volume, open
+from volproc.ops.each_image import for_each_image
 from volproc.ops.resample.stage import ResampleStage
 from volproc.ops.resample.target_grid import GridMapping, TargetGrid
 from volproc.ops.resampling_methods import method_notes, refuse_averaged_labels
@@ -31,6 +32,7 @@ METHODS = ("nearest", "linear", "mean", "mode")
 _MIN_BLOCK_VOXELS = 32**3  # of a default block
 
 
+@for_each_image
 @as_begun
 def resample(
     source: Any,

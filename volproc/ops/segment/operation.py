@@ -15,6 +15,7 @@ from volproc.graph.grid import Grid
 from volproc.graph.replay import as_begun
 from volproc.graph.stage import RESOURCES, Stage
 from volproc.graph.volume import Volume
+from volproc.ops.each_image import for_each_image
 from volproc.ops.mask import mask_notes
 from volproc.ops.segment.agglomerate import Agglomerate
 from volproc.ops.segment.faces import Faces
@@ -35,6 +36,7 @@ from volproc.text import counted
 MAX_OVERSIZED_FRACTION = 0.05  # the user is warned if more of the objects are too large for the halo
 
 
+@for_each_image
 @as_begun
 def segment(
     source: Any,

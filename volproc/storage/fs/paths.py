@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -104,6 +104,35 @@ def holds(outer: str, inner: str) -> bool:
 
 def _holds_by_name(outer: str, inner: str) -> bool:
     return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
+
+
+def relative(path: str, start: str) -> str:
+    """Return the way from `start` to `path`, which stays right when a local folder with both is moved."""
+    return path if is_remote(path) or is_remote(start) else os.path.relpath(path, start)
+
+
+class Nearby:
+    """Finds, among thousands of paths, the few that hold another path or lie in it."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._at: dict[str, list[str]] = {}
+        self._below: dict[str, list[str]] = {}
+        for path in dict.fromkeys(paths):
+            for place in _named_and_real(path):
+                self._at.setdefault(place, []).append(path)
+                for folder in ancestors(place):
+                    self._below.setdefault(folder, []).append(path)
+
+    def of(self, path: str) -> list[str]:
+        found = []
+        for place in _named_and_real(path) if self._at else ():
+            found += self._below.get(place, [])
+            found += [other for folder in (place, *ancestors(place)) for other in self._at.get(folder, ())]
+        return list(dict.fromkeys(found))
+
+
+def _named_and_real(path: str) -> set[str]:
+    return {path} if is_remote(path) else {path, os.path.realpath(path)}
 
 
 def natural_key(text: str) -> list[Any]:

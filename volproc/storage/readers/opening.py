@@ -80,7 +80,7 @@ def _open_path(path: str | list[str], options: OpenOptions) -> list[Reader]:
         return folders.open_list(path, options)
     if paths.name(path) in nodes.MARKERS:  # a file dialog lets people pick a store's zarr.json, not the store
         path = path.rpartition("/")[0]
-    if _is_glob(path):
+    if is_glob(path):
         return folders.open_glob(path, options)
 
     if (file_and_image := formats.split(path)) is not None:
@@ -101,7 +101,7 @@ def _open_path(path: str | list[str], options: OpenOptions) -> list[Reader]:
     raise InputError(f"{path} does not exist")
 
 
-def _is_glob(path: str) -> bool:
+def is_glob(path: str) -> bool:
     """Return whether `path` has wildcards. In the name of something that exists, `*?[` are no wildcards."""
     if paths.is_remote(path):
         return not path.startswith("http") and "*" in paths.name(path)

@@ -13,7 +13,7 @@ from volproc.errors import InputError
 from volproc.storage.file_metadata import ArrayLayout
 from volproc.storage.fs import kvstore, outages
 from volproc.storage.zarr_n5 import nodes
-from volproc.storage.zarr_n5.deleting import TABLES_GROUP, replace_with_empty_array
+from volproc.storage.zarr_n5.deleting import TABLES_GROUP, delete_array
 from volproc.storage.zarr_n5.metadata import arrays
 from volproc.storage.zarr_n5.nodes import Node
 
@@ -29,13 +29,14 @@ def write(output_path: str, kind: str, name: str, table: NDArray[Any], codec: st
     layout = ArrayLayout(table.shape, table.dtype, chunks=(rows_per_chunk, *table.shape[1:]))
 
     nodes.update_attributes(f"{output_path}/{TABLES_GROUP}", kind, {})  # creates the group if it is missing
-    replace_with_empty_array(Node(path, kind, {}, arrays.new_metadata(kind, layout, codec)))
+    delete_array(path)
+    metadata = arrays.new_metadata(kind, layout, codec)
     try:
-        kvstore.open_array(path, kind).write(table).result()
+        kvstore.open_array(path, kind, metadata).write(table).result()
     except ValueError as error:
         raise kvstore.translate_error(error, "write", path) from error
     # This comes last, because it marks the table as finished.
-    nodes.update_attributes(path, kind, {"format": _FORMAT})
+    nodes.write_node(Node(path, kind, {"format": _FORMAT}, metadata))
 
 
 @outages.waits

@@ -22,6 +22,7 @@ from volproc.graph.grid import Grid
 from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume
+from volproc.ops.each_image import for_each_image
 from volproc.ops.mask import mask_notes, surveyed
 from volproc.ops.segment.flows.job import NetworkJob, in_3d
 from volproc.ops.segment.flows.network import RunNetwork, network_stages
@@ -40,6 +41,7 @@ _BYTES_PER_VOXEL = 64
 _BYTES_FOR_RESIZING = 2**28
 
 
+@for_each_image
 @as_begun
 def flows(
     source: Any,

@@ -6,7 +6,8 @@ import hashlib
 import shutil
 from collections.abc import Iterable
 
-from volproc.engine.driver.output_run import OutputRun, StageRun
+from volproc.engine.driver.outputs.output_run import OutputRun
+from volproc.engine.driver.outputs.stage_run import StageRun
 from volproc.engine.workfolder.digest_stage import PREFIX, DigestStage, write_lists
 from volproc.graph.lineage import files
 from volproc.storage.fs.file_state import FileState, Listing, pieces

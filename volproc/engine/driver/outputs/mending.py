@@ -9,7 +9,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
-from volproc.engine.driver.output_run import OutputRun, StageRun
+from volproc.engine.driver.outputs.output_run import OutputRun
+from volproc.engine.driver.outputs.stage_run import StageRun
 from volproc.graph import run_state
 from volproc.graph.block import region_index
 from volproc.graph.grid import Grid
@@ -24,6 +25,8 @@ _MOST_FAILED_BLOCKS = 100  # with more, the cause is hardly a damaged file
 
 def allow_mending(output_run: OutputRun) -> None:
     """Store which files of an unfinished output's inputs may still change."""
+    if output_run.manifest.complete:
+        return
     input_files: InputFiles = {}
     for stage_run in output_run.stage_runs:
         recorded = output_run.manifest.input_files.get(stage_run.stage.name)
