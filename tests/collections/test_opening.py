@@ -45,7 +45,9 @@ def test_files_are_named_by_their_stems_in_natural_order(tmp_path, way):
 def test_equal_stems_are_told_apart_by_their_folders(tmp_path):
     write_tiffs(tmp_path / "day1", {"a": 1})
     write_tiffs(tmp_path / "day2", {"a": 2})
-    assert list(vp.open_images(tmp_path / "*/a.tif")) == ["day1/a", "day2/a"]
+    assert list(vp.open_images(tmp_path / "*/a.tif")) == ["day1", "day2"]
+    write_tiffs(tmp_path / "day2", {"b": 2})
+    assert list(vp.open_images(tmp_path / "*/*.tif")) == ["day1/a", "day2/a", "day2/b"]
     np.save(tmp_path / "day1/a.npy", nuclei(1))
     with pytest.raises(vp.InputError, match="would both be the image 'a'"):
         vp.open_images(tmp_path / "day1")

@@ -94,6 +94,16 @@ class Histogram:
         upper = values[np.searchsorted(cumulative, np.ceil(positions), "right")]
         return tuple((lower + (upper - lower) * (positions % 1)).tolist())
 
+    def contrast(self) -> float:
+        """Return by how much the mean above Otsu's threshold exceeds the mean of the other values."""
+        values = self._bin_centres()
+        is_above = values > self.otsu()
+        if not is_above.any():
+            return 0.0
+        foreground = np.average(values[is_above], weights=self.counts[is_above])
+        background = np.average(values[~is_above], weights=self.counts[~is_above])
+        return float(foreground - background)
+
     def otsu(self) -> float:
         """Return Otsu's threshold: the values above it are foreground.
 

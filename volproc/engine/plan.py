@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from volproc.engine.planning.dag import check_distinct_outputs, ordered
-from volproc.engine.planning.remaining import disk_warnings, unfinished_stages
+from volproc.engine.planning.remaining import disk_warnings, finished_blocks, unfinished_stages
 from volproc.engine.planning.replacing import check_replacements, deleted_paths, notes_on_kept, output_paths
 from volproc.engine.planning.resources import WORKER_MEMORY
 from volproc.engine.planning.resume import Decision, Policy, decide
-from volproc.engine.workfolder import ledgers
 from volproc.graph import run_state
-from volproc.ledger import DONE
+from volproc.graph.stage import Stage
 from volproc.memory import format_bytes
-from volproc.text import aligned
+from volproc.text import aligned, counted
 
 
 @dataclass(frozen=True)
@@ -94,47 +94,59 @@ def plan(
     with run_state.activate(run_state.for_new_run()):
         decisions = [decide(operation, policy) for operation in operations]
         check_replacements(decisions)
-        for decision in decisions:
-            operation = decision.operation
-            stages = _planned_stages(decision, policy)
+        done = finished_blocks(decisions, policy.db)
+        run_outputs = output_paths(decisions)
+        for (name, path), alike in _grouped(decisions).items():
+            stages = _planned_stages(path, alike, done)
             all_stages += stages
-            lines.append(f"{operation.name} -> {operation.path} ({_state(decision)})")
-            lines += [f"  {line}" for line in _table(stages) + _notes(decision, decisions)]
+            lines.append(f"{name} -> {path} ({_states(alike)})")
+            lines += [f"  {line}" for line in _table(stages) + _notes(alike, stages, run_outputs)]
         lines += disk_warnings(decisions, unfinished_stages(decisions, policy.db))
     return Plan(all_stages, "\n".join(lines))
 
 
-def _planned_stages(decision: Decision, policy: Policy) -> list[PlannedStage]:
-    done = _finished_blocks(decision, policy)
-    return [
-        PlannedStage(
-            output=decision.operation.path,
-            name=stage.name,
-            blocks=stage.grid.count,
-            done=done.get(stage.name, 0),
+def _grouped(decisions: list[Decision]) -> dict[tuple[str, str], list[Decision]]:
+    """Return the decisions by the name of their operation, and by their output or collection."""
+    groups = defaultdict(list)
+    for decision in decisions:
+        operation = decision.operation
+        groups[operation.name, (operation.collection or operation).path].append(decision)
+    return groups
+
+
+def _planned_stages(path: str, decisions: list[Decision], done: dict[Stage, int]) -> list[PlannedStage]:
+    """The same stage of many images becomes one, with the block of the image that needs the most memory."""
+    by_title: dict[str, list[Stage]] = defaultdict(list)
+    for decision in decisions:
+        for stage in decision.stages:
+            by_title[stage.title].append(stage)
+            if decision.manifest.complete:
+                done[stage] = stage.grid.count
+    planned = []
+    for title, alike in by_title.items():
+        stage = max(alike, key=lambda each: each.memory())
+        planned_stage = PlannedStage(
+            output=path,
+            name=title,
+            blocks=sum(each.grid.count for each in alike),
+            done=sum(done.get(each, 0) for each in alike),
             block=stage.grid.block,
             halo=stage.halo,
             overhead=stage.grid.overhead(stage.halo) if stage.inputs else 1.0,
             memory=WORKER_MEMORY + stage.memory(),
             needs="gpu if any" if stage.prefers_gpu and stage.needs == "cpu" else stage.needs,
             detail=stage.detail(),
-            disk=stage.disk(),
+            disk=sum(each.disk() for each in alike),
         )
-        for stage in decision.stages
-    ]
+        planned.append(planned_stage)
+    return planned
 
 
-def _finished_blocks(decision: Decision, policy: Policy) -> dict[str, int]:
-    """Return the number of blocks that the run would keep, by the name of each stage that has any."""
-    manifest = decision.manifest
-    if manifest.complete:
-        return {stage.name: stage.grid.count for stage in decision.stages}
-    if not decision.resumes:
-        return {}
-    with ledgers.stored_ledger(decision.folder, manifest.ledger_id, policy.db) as ledger:
-        if ledger is None:
-            return {}
-        return {stage.name: ledger.count(manifest.stage_key(stage.name), DONE) for stage in decision.stages}
+def _states(decisions: list[Decision]) -> str:
+    if decisions[0].operation.image is None:
+        return _state(decisions[0])
+    counts = Counter(map(_state, decisions))
+    return ", ".join(f"{counted(count, 'image')} {state}" for state, count in counts.items())
 
 
 def _state(decision: Decision) -> str:
@@ -145,18 +157,24 @@ def _state(decision: Decision) -> str:
     return "to be resumed" if decision.resumes else "to be replaced"
 
 
-def _notes(decision: Decision, decisions: list[Decision]) -> list[str]:
-    notes = decision.notes + notes_on_kept(decision, output_paths(decisions) if decision.replaces else set())
-    notes += [f"deletes: {path}" for path in deleted_paths(decision)]
-    notes += [f"changed: {change}" for change in decision.changes]
-    notes += decision.operation.notes()
-    for stage in decision.stages:
-        if stage.disk():
-            size = format_bytes(stage.disk())
-            notes.append(f"disk: stage {stage.name} keeps up to {size} in {decision.folder.path}")
-    if decision.manifest.recipe is None:
-        notes.append("the number of blocks is an estimate until the layout is computed")
-    return notes
+def _notes(decisions: list[Decision], stages: list[PlannedStage], run_outputs: set[str]) -> list[str]:
+    notes = []
+    for decision in decisions:
+        notes += decision.notes + notes_on_kept(decision, run_outputs)
+        notes += [f"deletes: {path}" for path in deleted_paths(decision)]
+        notes += [f"changed: {change}" for change in decision.changes]
+        notes += decision.operation.notes()
+        if decision.manifest.recipe is None:
+            notes.append("the number of blocks is an estimate until the layout is computed")
+    first = decisions[0]
+    for stage in stages:
+        if stage.disk:
+            notes.append(
+                f"disk: stage {stage.name} keeps up to {format_bytes(stage.disk)} in {first.folder.path}"
+            )
+    if first.operation.image is not None and first.operation.collection is not None:
+        notes += [f"fails: {image}: {why}" for image, why in first.operation.collection.failures.items()]
+    return list(dict.fromkeys(notes))
 
 
 def _table(stages: list[PlannedStage]) -> list[str]:

@@ -122,6 +122,7 @@ def run(
 
     with _interrupt_on_signals(), run_state.activate(run_state.for_new_run()), ExitStack() as held:
         held.enter_context(outcome.explaining_full_disk())
+        run_state.note_operations(operations)
         # 1. Decide. Whatever refuses the run does so here, before anything is written.
         decisions = [decide_for_run(operation, policy) for operation in operations]
         check_replacements(decisions)

@@ -149,13 +149,9 @@ def _inputs(sources: Sequence[InputState]) -> list[dict[str, str]]:
 
 def stage_summaries(locations: Sequence[Location]) -> list[list[StageSummary]]:
     """Return for each output the stages that its work folder lists."""
-    stored = {folder: folder.read("summary") or {} for folder in {each.folder for each in locations}}
-    summaries = []
-    for location in locations:
-        summary = stored[location.folder]
-        stages_by_id = summary.get("images") or {summary.get("id"): summary.get("stages")}
-        summaries.append([StageSummary(**stage) for stage in stages_by_id.get(location.manifest.id) or ()])
-    return summaries
+    stored = {folder: folder.summaries() for folder in {each.folder for each in locations}}
+    stages = [stored[location.folder].get(location.manifest.id, []) for location in locations]
+    return [[StageSummary(**stage) for stage in of_output] for of_output in stages]
 
 
 def stage_reports(locations: Sequence[Location], db: str | None) -> list[StageReport]:

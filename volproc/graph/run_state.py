@@ -6,7 +6,7 @@ replacing its layout. So the state is made current for the length of a run, and 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -44,6 +44,9 @@ class RunState:
     user_files: dict[str, str] = field(default_factory=dict)
     # The stores that recipes refer to, which include those that only the user's code reads.
     paths_in_recipes: set[str] = field(default_factory=set)
+    # Whether the run has several operations of one kind, and the last thing that `loaded_once` gave them.
+    has_alike_operations: bool = False
+    loaded: dict[Hashable, Any] = field(default_factory=dict)
 
 
 _current: ContextVar[RunState | None] = ContextVar("run_state", default=None)
@@ -66,6 +69,22 @@ def activate(state: RunState) -> Iterator[RunState]:
     finally:
         _current.reset(token)
         _runs_ended += 1
+
+
+def note_operations(operations: Sequence[Any]) -> None:
+    """Tell the current run which operations it has."""
+    current().has_alike_operations = len({each.name for each in operations}) < len(operations)
+
+
+def loaded_once(key: Hashable, load: Callable[[], Any]) -> Any:
+    """Return the result of `load`, such as a network. A run of many images keeps it until `key` changes."""
+    state = current()
+    if not state.has_alike_operations:
+        return load()  # so that it is freed with its stage
+    if key not in state.loaded:
+        state.loaded.clear()
+        state.loaded[key] = load()
+    return state.loaded[key]
 
 
 def runs_ended() -> int:

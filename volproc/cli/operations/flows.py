@@ -8,7 +8,7 @@ import click
 
 import volproc as vp
 from volproc.cli.operations.segment import DIAMETER, EVAL, GPU, MASK, WEIGHTS, make_cellpose
-from volproc.cli.options import gathered, source_options, storage_options
+from volproc.cli.options import each_option, gathered, open_source, source_options, storage_options
 from volproc.cli.running import Runner, run_options
 
 
@@ -23,14 +23,21 @@ _MODEL = click.Option(["--model"], type=click.Choice(["cellpose"]), default="cel
 @click.argument("source", metavar="IN")
 @click.argument("out", metavar="OUT")
 @gathered("arguments", _flows_arguments, _MODEL, WEIGHTS, DIAMETER, GPU, EVAL, MASK)
+@each_option
 @source_options
 @storage_options
 @run_options
 def flows(
-    source: str, out: str, arguments: dict[str, Any], opening: dict[str, Any], storage: Any, runner: Runner
+    source: str,
+    out: str,
+    arguments: dict[str, Any],
+    each: bool,
+    opening: dict[str, Any],
+    storage: Any,
+    runner: Runner,
 ) -> None:
     """Write Cellpose's flows and cell probability.
 
     `volproc segment OUT CELLS --model follow-flows` turns them into objects.
     """
-    runner(vp.flows(vp.open(source, **opening), out, storage=storage, **arguments))
+    runner(vp.flows(open_source(source, each, opening), out, storage=storage, **arguments))

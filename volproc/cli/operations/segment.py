@@ -155,6 +155,13 @@ preview_options = gathered("segmenting", _segment_arguments, *_FLAGS, _SWEEP)
 @click.argument("source", metavar="IN")
 @click.argument("out", metavar="OUT")
 @segment_options
+@click.option(
+    "--statistics",
+    type=click.Choice(["all", "image", "time"]),
+    default="all",
+    help="What shares an automatic threshold or range: all images, each image, or each time point.  "
+    "[default: all]",
+)
 @each_option
 @source_options
 @storage_options
@@ -163,10 +170,15 @@ def segment(
     source: str,
     out: str,
     segmenting: dict[str, Any],
+    statistics: str,
     each: bool,
     opening: dict[str, Any],
     storage: Any,
     runner: Runner,
 ) -> None:
     """Label the objects of a volume, or of many images."""
-    runner(vp.segment(open_source(source, each, opening), out, storage=storage, **segmenting))
+    runner(
+        vp.segment(
+            open_source(source, each, opening), out, storage=storage, statistics=statistics, **segmenting
+        )
+    )

@@ -131,9 +131,11 @@ class Worker:
         db = self._watcher.database(self._given_db)
         with contextlib.suppress(OSError):
             os.chdir(about["cwd"])  # the user's functions may name files as the driver would
-        self._stages = Stages(saved_plan.load(folder).operations, db, self._log)
+        operations = saved_plan.load(folder).operations
+        self._stages = Stages(operations, db, self._log)
         saved_plan.require_same_code(folder)
         run_state.activate_for_process(run_state.RunState())
+        run_state.note_operations(operations)
         daisy_adapter.load_in_worker()
 
     def _follow(self, board: Board) -> None:

@@ -48,6 +48,13 @@ class WorkFolder:
         # Without indentation, Python writes the lists of a large collection ten times as fast.
         write_bytes(self.path / f"{name}.json", json.dumps({"format": FORMAT, **values}).encode())
 
+    def summaries(self) -> dict[str, list[dict[str, Any]]]:
+        """Return the stages that summary.json lists, by the id of their output."""
+        summary = self.read("summary")
+        if summary is None:
+            return {}
+        return summary["images"] if "images" in summary else {summary["id"]: summary["stages"]}
+
     @property
     def stages(self) -> Path:
         """The folder that holds a folder for each stage."""

@@ -40,9 +40,9 @@ def levels_for_labels(operations: Sequence[Operation]) -> list[Operation]:
         operation.collection = cause.collection  # so that it needs no work folder of its own
         operation.image = cause.image
     readers = defaultdict(list)
-    for operation in operations:
-        for path in {result.path for result in operation.inputs.values()}:
-            readers[path].append(operation)
+    for reader in operations:
+        for path in {result.path for result in reader.inputs.values()}:
+            readers[path].append(reader)
     for operation in (*requested.values(), *needed):
         candidates = readers[operation.path]
         operation.path_readers = [other.name for other in candidates if _reads_added_level(other, operation)]

@@ -20,6 +20,7 @@ from volproc.ops.mask import mask_notes
 from volproc.ops.segment.agglomerate import Agglomerate
 from volproc.ops.segment.faces import Faces
 from volproc.ops.segment.merging import DEFAULT_MIN_IOU, MergeRules, check_merge_options
+from volproc.ops.segment.model_operation import ModelOperation
 from volproc.ops.segment.models.base import Model
 from volproc.ops.segment.models.cellpose.model import Cellpose
 from volproc.ops.segment.models.function import FunctionModel
@@ -28,7 +29,7 @@ from volproc.ops.segment.predict import read_statistics
 from volproc.ops.segment.relabel import Relabel
 from volproc.ops.segment.routes import Route, choose_route
 from volproc.ops.segment.segmenter import PreprocessStep, Segmenter
-from volproc.ops.volume_operation import VolumeOperation, grid_for
+from volproc.ops.volume_operation import grid_for
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 from volproc.text import counted
@@ -53,6 +54,7 @@ def segment(
     needs: str | None = None,
     version: object = None,
     storage: Storage | None = None,
+    statistics: str = "all",
 ) -> Volume:
     """Label the objects of a volume, block by block.
 
@@ -91,6 +93,9 @@ def segment(
         Stands in the recipe for the code of your functions and for the values that they capture.
     storage : Storage, optional
         The format, chunks and codec of the output.
+    statistics : {"all", "image", "time"}, default "all"
+        What shares an automatic threshold or a range of intensities: all images of a collection with all
+        their time points, the time points of each image, or nothing but one time point.
 
     Returns
     -------
@@ -109,7 +114,9 @@ def segment(
     >>> np.bincount(cells.read().ravel()).tolist()  # the voxels of the background and of each object
     [236, 4, 16]
     """
-    segmenter = Segmenter(source, model, halo=halo, mask=mask, preprocess=preprocess, version=version)
+    segmenter = Segmenter(
+        source, model, halo=halo, mask=mask, preprocess=preprocess, version=version, statistics=statistics
+    )
     merge_options = check_merge_options(segmenter.merge_rules(), merge, min_iou, min_size)
     if needs is not None:
         checks.one_of("needs", needs, RESOURCES)
@@ -118,7 +125,7 @@ def segment(
     return Segmentation(segmenter, out, storage, block, merge_options, needs).result()
 
 
-class Segmentation(VolumeOperation):
+class Segmentation(ModelOperation):
     """The operation behind `segment`."""
 
     name = "segment"
@@ -132,8 +139,7 @@ class Segmentation(VolumeOperation):
         merge_options: dict[str, Any],
         needs: str | None,
     ) -> None:
-        super().__init__(out, storage, segmenter.inputs())
-        self.segmenter = segmenter
+        super().__init__(segmenter, out, storage)
         self._block = block
         self._merge_options = merge_options
         self._needs = needs
@@ -170,9 +176,6 @@ class Segmentation(VolumeOperation):
         rules = self.merge_rules()
         return rules.exact or (rules.joins_any_overlap and isinstance(self.segmenter.model, FunctionModel))
 
-    def preflight(self) -> None:
-        self.segmenter.model.preflight()
-
     def notes(self) -> list[str]:
         segmenter = self.segmenter
         rules = self.merge_rules()
@@ -207,9 +210,9 @@ class Segmentation(VolumeOperation):
         super().finish(stages)
 
         findings = [counted(len(boxes), "object")]
-        threshold = read_statistics(by_name["predict"].folder).threshold if "predict" in by_name else None
-        if threshold is not None:
-            findings.append(f"automatic threshold {threshold:g}")
+        for stage in stages:
+            if (stage.folder / "statistics.json").exists():
+                findings += read_statistics(stage.folder).findings()
         cut_off = agglomerate.count_cut_off()
         oversized = cut_off / max(len(boxes), 1)
         if cut_off and self.route().finds_whole_objects:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import logging
 import math
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 
 from volproc.algorithms.histogram import Histogram
 from volproc.graph.block import Block
-from volproc.graph.grid import Grid
+from volproc.graph.grid import Grid, default_block
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
 from volproc.ops.mask import surveyed
@@ -28,6 +30,9 @@ from volproc.storage.manifest import require_format
 
 FORMAT = 1  # the version of the intermediates and block records of all stages of a segmentation
 
+log = logging.getLogger("volproc")
+
+_FAINT = 0.5  # a time point with less of the brightest one's contrast gives a warning
 _PREPROCESSED_BYTES = 8  # for each voxel and channel
 _LABEL_BYTES = 12  # for each voxel
 
@@ -61,6 +66,13 @@ class GatherStatistics(PatchStage):
         halo = segmenter.halo if segmenter.preprocess else 0  # only preprocessing looks beyond the block
         super().__init__("statistics", segmenter, grid, halo)
 
+    @classmethod
+    def on_default_grid(cls, segmenter: Segmenter) -> GatherStatistics:
+        """Return the stage with blocks that do not depend on the user's."""
+        meta = segmenter.source.meta
+        halo = segmenter.halo if segmenter.preprocess else None
+        return cls(segmenter, Grid.over(meta, default_block(meta, halo)))
+
     def recipe(self) -> dict[str, Any]:
         return self.segmenter.patch_recipe()
 
@@ -74,17 +86,41 @@ class GatherStatistics(PatchStage):
         yield count
 
     def statistics(self) -> Statistics:
-        """Return what the model makes of the whole volume's histograms."""
-        summarize = self.segmenter.model.statistics()
-        assert summarize is not None
-        return summarize(self.histograms())
+        """Return what the model makes of the histograms: those of the whole volume, or of each time point."""
+        model = self.segmenter.model
+        if self.segmenter.counts_each_time:
+            by_time = {time: model.summarized(histograms) for time, histograms in self._histograms_by_time()}
+            unused = model.summarized([])  # for a time point that is all outside the mask
+            return Statistics(by_time=[by_time.get(time, unused) for time in range(self.grid.times)])
+        histograms, warning = self.pooled_histograms()
+        if warning is not None:
+            log.warning("%s", warning)
+        return replace(model.summarized(histograms), warning=warning)
 
-    def histograms(self) -> list[Histogram]:
-        """Return the histogram of each channel of the whole volume."""
+    def pooled_histograms(self) -> tuple[list[Histogram], str | None]:
+        """Return the histogram of each channel over all time points, and a warning if those differ much."""
         total: list[Histogram] = []
-        for _, record in self.records():
-            total = add_histograms(total, [Histogram.unpacked(packed) for packed in record.values()])
-        return total or [Histogram.of(np.empty(0))]  # the mask may cover nothing
+        contrasts = {}
+        for time, histograms in self._histograms_by_time():
+            total = add_histograms(total, histograms)
+            if self.grid.times > 1:
+                contrasts[time] = max(histogram.contrast() for histogram in histograms)
+        faintest = min(contrasts, key=contrasts.__getitem__, default=None)
+        if faintest is None or contrasts[faintest] >= _FAINT * max(contrasts.values()):
+            return total, None
+        share = contrasts[faintest] / max(contrasts.values())
+        return total, (
+            f"time point {faintest} of {self.segmenter.source} has {share:.0%} of the contrast of the "
+            'brightest, so its objects may be lost; if the sample bleaches, give statistics="time"'
+        )
+
+    def _histograms_by_time(self) -> Iterator[tuple[int, list[Histogram]]]:
+        blocks_per_time = self.grid.count // self.grid.times
+        for time, records in itertools.groupby(self.records(), key=lambda each: each[0] // blocks_per_time):
+            total: list[Histogram] = []
+            for _, record in records:
+                total = add_histograms(total, [Histogram.unpacked(packed) for packed in record.values()])
+            yield time, total
 
 
 class Predict(PatchStage):
@@ -108,7 +144,8 @@ class Predict(PatchStage):
             self.reads_halo = False
 
     def recipe(self) -> dict[str, Any]:
-        return self.segmenter.model.recipe() | self.segmenter.patch_recipe()
+        segmenter = self.segmenter
+        return segmenter.model.recipe() | segmenter.patch_recipe() | segmenter.statistics_recipe()
 
     def detail(self) -> str:
         return repr(self.segmenter.model)
@@ -122,7 +159,7 @@ class Predict(PatchStage):
 
     def prepare(self) -> None:
         super().prepare()
-        store_statistics(self.folder, self._gather)
+        store_statistics(self.folder, self.segmenter, self._gather)
 
     def read_patch(self, block: Block) -> Patch | None:
         if not self._repeats_border:
@@ -153,9 +190,16 @@ def choose_workers(stage: Stage, model: Model, needs: str | None) -> None:
     stage.may_use_gpu = needs != "cpu"
 
 
-def store_statistics(folder: Path, gather: GatherStatistics | None) -> None:
+def needs_own_count(segmenter: Segmenter) -> bool:
+    """Return whether a segmentation needs a stage that counts its intensities."""
+    return segmenter.model.statistics() is not None and segmenter.shared is None
+
+
+def store_statistics(folder: Path, segmenter: Segmenter, gather: GatherStatistics | None) -> None:
     """Store the statistics with the stage that runs the model, so that no worker has to add up histograms."""
     statistics = Statistics() if gather is None else gather.statistics()
+    if segmenter.shared is not None:
+        statistics = segmenter.shared.for_model(segmenter.model)
     write_json(folder / "statistics.json", {"format": FORMAT, **asdict(statistics)})
 
 
@@ -163,4 +207,4 @@ def read_statistics(folder: Path) -> Statistics:
     """Return what `store_statistics` stored in a stage's folder."""
     stored = read_json(folder / "statistics.json") or {}
     require_format(stored.pop("format", None), FORMAT, f"the work folder {folder}")
-    return Statistics(**stored)
+    return Statistics(**stored | {"by_time": [Statistics(**each) for each in stored.get("by_time", ())]})

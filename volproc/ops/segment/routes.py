@@ -34,7 +34,7 @@ from volproc.ops.segment.merging import MergeRules
 from volproc.ops.segment.models.base import LabelFunction
 from volproc.ops.segment.models.cellpose.model import Cellpose, LoadedCellpose
 from volproc.ops.segment.models.statistics import Statistics
-from volproc.ops.segment.predict import GatherStatistics, Predict
+from volproc.ops.segment.predict import GatherStatistics, Predict, needs_own_count
 from volproc.ops.segment.segmenter import Segmenter
 from volproc.storage.manifest import Recipe
 
@@ -118,7 +118,7 @@ class Route(ABC):
 
 class ByBlocks(Route):
     def stages(self, grid: Grid, needs: str | None) -> tuple[list[Stage], FragmentStore]:
-        gather = GatherStatistics(self.segmenter, grid) if self.segmenter.model.statistics() else None
+        gather = GatherStatistics(self.segmenter, grid) if needs_own_count(self.segmenter) else None
         predict = Predict(self.segmenter, grid, gather, needs)
         return [stage for stage in (gather, predict) if stage is not None], predict.store
 

@@ -20,7 +20,7 @@ from volproc.ops.segment.merging import MergeRules
 from volproc.ops.segment.models.base import LabelFunction, Model, ModelContext
 from volproc.ops.segment.models.function import FunctionModel
 from volproc.ops.segment.models.patch import Patch
-from volproc.ops.segment.models.statistics import Statistics
+from volproc.ops.segment.models.statistics import SCOPES, Statistics
 from volproc.ops.user_function import UserFunction
 
 PreprocessStep = Callable[..., Any] | tuple[Callable[..., Any], Mapping[str, Any]]
@@ -39,7 +39,10 @@ class Segmenter:
         mask: Any = None,
         preprocess: Sequence[PreprocessStep] = (),
         version: object = None,
+        statistics: str = "all",
     ) -> None:
+        self.scope = checks.one_of("statistics", statistics, SCOPES)
+        self.shared: Any = None  # in a collection, the `SharedStatistics` if it has any
         self.source = open(source)
         self.mask = None if mask is None else open_ids(mask)
         model = model if isinstance(model, Model) else FunctionModel(model, version)
@@ -86,6 +89,17 @@ class Segmenter:
         """Return the settings that decide what the model is shown."""
         return {"mask": self.mask, "preprocess": [step.recipe(self.version) for step in self.preprocess]}
 
+    @property
+    def counts_each_time(self) -> bool:
+        """Whether each time point has statistics of its own."""
+        return self.scope == "time" and self.source.meta.n_times > 1 and self.model.statistics() is not None
+
+    def statistics_recipe(self) -> dict[str, Any]:
+        """Return what the statistics come from, unless that is the whole of this one volume."""
+        if self.shared is not None:
+            return {"statistics": self.shared}
+        return {"statistics": "time"} if self.counts_each_time else {}
+
     def make_patch(
         self, read: Callable[[], NDArray[Any]], mask: Mask | None, time: int, read_roi: Roi, write_roi: Roi
     ) -> Patch | None:
@@ -104,7 +118,7 @@ class Segmenter:
 
         data = read()
         for step in self.preprocess:
-            data = step(data, crop)
+            data = step(data, crop, time if self.source.meta.n_times > 1 else None)
             if data.dtype.kind not in "biuf":
                 raise VolprocError(f"{step.role} returned {data.dtype}, but must return real numbers")
             if data.shape == (1, *read_roi.shape):
@@ -149,7 +163,9 @@ class Segmenter:
     def load_model(self, statistics: Statistics, may_use_gpu: bool = True) -> Iterator[LabelFunction]:
         """Load the model, and yield its function. That function does not clear labels outside the mask."""
         meta = self.source.meta
-        context = ModelContext(meta.spatial_shape, meta.voxel_size, self.halo, statistics, may_use_gpu)
+        context = ModelContext(
+            meta.spatial_shape, meta.voxel_size, self.halo, statistics, may_use_gpu, meta.n_times
+        )
         yield from self.model.load(context)
 
 

@@ -38,7 +38,8 @@ def find_images(source: str | os.PathLike[str], pattern: str | None) -> FoundIma
     """Return the images in a plate, a file, a container or a folder, or those that match a glob."""
     path = paths.absolute(source)
     if is_glob(path):
-        return found_in(_matches(path), pattern)
+        fixed_folder = next(filter(os.path.isdir, paths.ancestors(path)), None)
+        return found_in(_matches(path), pattern, fixed_folder)
     if formats.split(path) is None and images.find_node(path) is None:
         return _in_folder(path, pattern)
 
@@ -60,8 +61,8 @@ def found_in(image_paths: Sequence[str], pattern: str | None, place: str | None 
         return FoundImages(place, fields, Plate.of_names(fields), plate_files.within_field(pattern))
     names = [stem(path) for path in image_paths]
     if len(set(names)) < len(names):
-        names = _names_below(place, image_paths)
-    return FoundImages(place, _by_name(image_paths, names), pattern=pattern)
+        names = _without_common_ending(_names_below(place, image_paths))
+    return FoundImages(place, _by_name(image_paths, names), Plate.of_names(names), pattern)
 
 
 def stem(path: str) -> str:
@@ -142,6 +143,17 @@ def _is_file_or_store(path: str) -> bool:
 
 def _names_below(place: str, image_paths: Sequence[str]) -> list[str]:
     return [_without_suffix(path.removeprefix(place).strip("/")) for path in image_paths]
+
+
+def _without_common_ending(names: list[str]) -> list[str]:
+    """Make B/03/0 of B/03/0/labels/nuclei, so that labels have the names of their images."""
+    parts = [name.split("/") for name in names]
+    while all(len(each) > 1 for each in parts) and len({each[-1] for each in parts}) == 1:
+        is_field = Plate.of_names(["/".join(each) for each in parts]) is not None
+        if is_field:
+            break
+        parts = [each[:-1] for each in parts]
+    return ["/".join(each) for each in parts]
 
 
 def _without_suffix(name: str) -> str:

@@ -28,9 +28,7 @@ class FolderRun:
         self.is_shared = is_shared
         self._marker = ledger.marker()
         # For a collection: the stages of each image by the id of its output, and whether they are stored.
-        self._summaries: dict[str, Any] = (
-            (folder.read("summary") or {}).get("images", {}) if is_shared else {}
-        )
+        self._summaries = folder.summaries() if is_shared else {}
         self._summaries_are_stored = True
 
     def require_ledger(self) -> None:

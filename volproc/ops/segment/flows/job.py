@@ -62,7 +62,7 @@ class NetworkJob:
     def recipe(self) -> dict[str, Any]:
         """Return all that decides the flows, besides the source and the layout."""
         segmenter = self.segmenter
-        recipe = self.network_recipe() | segmenter.patch_recipe()
+        recipe = self.network_recipe() | segmenter.patch_recipe() | segmenter.statistics_recipe()
         if segmenter.preprocess:
             recipe["halo of preprocess"] = segmenter.halo
         return recipe

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from volproc.algorithms.flows.tiling import TileBlock
 from volproc.graph.block import Block, read_region
-from volproc.graph.grid import Grid, default_block
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import open
 from volproc.ops.mask import surveyed
@@ -22,7 +21,13 @@ from volproc.ops.segment.flows.blending import blend_tiles
 from volproc.ops.segment.flows.job import FlowReader, NetworkJob, TileChoice
 from volproc.ops.segment.flows.shares import ShareStore
 from volproc.ops.segment.models.cellpose.model import LoadedCellpose
-from volproc.ops.segment.predict import GatherStatistics, choose_workers, read_statistics, store_statistics
+from volproc.ops.segment.predict import (
+    GatherStatistics,
+    choose_workers,
+    needs_own_count,
+    read_statistics,
+    store_statistics,
+)
 from volproc.storage.reader import Reader
 
 NAME = "network"
@@ -38,12 +43,10 @@ def network_stages(
     job: NetworkJob, needs: str | None, keeps_background: bool
 ) -> tuple[list[Stage], RunNetwork]:
     """Return the stage that counts intensities, if the model needs one, and the stage of the network."""
-    if not job.model.statistics():
+    if not needs_own_count(job.segmenter):
         return [], RunNetwork(job, None, needs, keeps_background)
     # Neither stage depends on the user's block, so that a new one does not run the network again.
-    meta = job.segmenter.source.meta
-    halo = job.segmenter.halo if job.segmenter.preprocess else None
-    gather = GatherStatistics(job.segmenter, Grid.over(meta, default_block(meta, halo)))
+    gather = GatherStatistics.on_default_grid(job.segmenter)
     return [gather], RunNetwork(job, gather, needs, keeps_background)
 
 
@@ -88,7 +91,7 @@ class RunNetwork(Stage):
 
     def prepare(self) -> None:
         super().prepare()
-        store_statistics(self.folder, self._gather)
+        store_statistics(self.folder, self._job.segmenter, self._gather)
         if self._mask:
             spans = [[part.span for part in parts] for parts in self._job.layout.parts]
             self._mask.survey(self.grid, self.folder, self._job.mask_spans(spans))

@@ -26,11 +26,12 @@ from volproc.ops.each_image import for_each_image
 from volproc.ops.mask import mask_notes, surveyed
 from volproc.ops.segment.flows.job import NetworkJob, in_3d
 from volproc.ops.segment.flows.network import RunNetwork, network_stages
+from volproc.ops.segment.model_operation import ModelOperation
 from volproc.ops.segment.models.cellpose.installed import major_version
 from volproc.ops.segment.models.cellpose.model import DEFAULT_MIN_SIZE, Cellpose
 from volproc.ops.segment.models.cellpose.two_steps import DEFAULT_NITER
 from volproc.ops.segment.segmenter import PreprocessStep, Segmenter
-from volproc.ops.volume_operation import VolumeOperation, grid_for
+from volproc.ops.volume_operation import grid_for
 from volproc.storage.meta import Meta
 from volproc.storage.options import Storage
 
@@ -139,14 +140,10 @@ def defaults_of(volume: Volume) -> FlowDefaults:
     return FlowDefaults.for_foreign_flows()
 
 
-class Flows(VolumeOperation):
+class Flows(ModelOperation):
     """The operation behind `flows`."""
 
     name = "flows"
-
-    def __init__(self, segmenter: Segmenter, out: str | os.PathLike[str], storage: Storage | None) -> None:
-        super().__init__(out, storage, segmenter.inputs())
-        self.segmenter = segmenter
 
     def grid(self) -> Grid:
         return grid_for(self.segmenter.source, self.output, None)
@@ -172,9 +169,6 @@ class Flows(VolumeOperation):
         job = NetworkJob(self.segmenter)
         before, network = network_stages(job, needs=None, keeps_background=True)
         return [*before, network, Blend(self, job, network)]
-
-    def preflight(self) -> None:
-        self.segmenter.model.preflight()
 
     def notes(self) -> list[str]:
         options = NetworkJob(self.segmenter).model.options

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from volproc import checks
+from volproc.algorithms.histogram import Histogram
 from volproc.algorithms.labels import renumber
 from volproc.errors import InputError
 from volproc.graph.volume import Volume
@@ -35,6 +36,7 @@ class ModelContext:
     halo: tuple[int, ...]
     statistics: Statistics  # empty unless `Model.statistics` asks for some
     may_use_gpu: bool = True  # false in a CPU worker
+    times: int = 1  # the number of the volume's time points
 
 
 class Model(ABC):
@@ -123,6 +125,12 @@ class Model(ABC):
         The check must be quick, since it also runs on each preprocessed block.
         """
         return None
+
+    def summarized(self, histograms: Sequence[Histogram]) -> Statistics:
+        """Return the statistics for the histogram of each channel. There are none if no voxel was counted."""
+        summarize = self.statistics()
+        assert summarize is not None
+        return summarize(histograms or [Histogram.of(np.empty(0))])
 
     def statistics(self) -> StatisticsFunction | None:
         """Return a function from the histogram of each channel to `Statistics`, or None if none are needed.

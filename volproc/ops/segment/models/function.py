@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,10 +39,10 @@ class FunctionModel(Model):
         return {"model": self.function.recipe(self.version)}
 
     def load(self, context: ModelContext) -> Iterator[LabelFunction]:
-        yield self._label
+        yield partial(self._label, has_times=context.times > 1)
 
-    def _label(self, patch: Patch) -> NDArray[Any]:
-        labels = self.function(patch.data, patch.crop)
+    def _label(self, patch: Patch, has_times: bool) -> NDArray[Any]:
+        labels = self.function(patch.data, patch.crop, patch.time if has_times else None)
         if labels.ndim > len(patch.shape) and len(labels) > 1:
             raise VolprocError(f"model returned {len(labels)} channels, but labels have none")
         if labels.dtype.kind not in "iu":

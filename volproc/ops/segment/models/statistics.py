@@ -11,6 +11,8 @@ from volproc.errors import VolprocError
 
 log = logging.getLogger("volproc")
 
+SCOPES = ("all", "image", "time")  # what may share one set of statistics
+
 
 @dataclass(frozen=True)
 class Statistics:
@@ -18,6 +20,20 @@ class Statistics:
 
     percentiles: Sequence[Sequence[float]] = ()  # for each channel, the intensities that the model picked
     threshold: float | None = None  # an automatic threshold, which the run reports to the user
+    by_time: Sequence[Statistics] = ()  # if each time point has its own, they are here and not above
+    warning: str | None = None  # for the user, if one set of statistics does not suit all time points
+
+    def at(self, time: int) -> Statistics:
+        """Return the statistics for one time point."""
+        return self.by_time[time] if self.by_time else self
+
+    def findings(self) -> list[str]:
+        """Return what the user is told at the end of the run."""
+        thresholds = sorted({each.threshold for each in (self, *self.by_time) if each.threshold is not None})
+        findings = [] if self.warning is None else [f"warning: {self.warning}"]
+        if len(thresholds) > 1:
+            return [f"automatic thresholds from {thresholds[0]:g} to {thresholds[-1]:g}", *findings]
+        return [f"automatic threshold {threshold:g}" for threshold in thresholds] + findings
 
 
 # Takes the histogram of each channel of the whole volume.
@@ -38,12 +54,13 @@ def automatic_threshold(histograms: Sequence[Histogram]) -> Statistics:
     return Statistics(threshold=unpadded.otsu())
 
 
-def chosen_threshold(given: float | None, statistics: Statistics) -> float:
+def chosen_threshold(given: float | None, statistics: Statistics, time: int) -> float:
     """Return the user's threshold if there is one, and otherwise the automatic threshold."""
     if given is not None:
         return given
-    assert statistics.threshold is not None
-    return statistics.threshold
+    threshold = statistics.at(time).threshold
+    assert threshold is not None
+    return threshold
 
 
 def add_histograms(total: list[Histogram], block: list[Histogram]) -> list[Histogram]:

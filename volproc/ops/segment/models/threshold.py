@@ -66,10 +66,10 @@ class Threshold(Model):
         return {"model": "threshold", "threshold": self.threshold, "connectivity": self.connectivity}
 
     def load(self, context: ModelContext) -> Iterator[LabelFunction]:
-        threshold = chosen_threshold(self.threshold, context.statistics)
         overlap_width = self.merge_rules(context.voxel_size, context.halo).overlap_width
 
         def label(patch: Patch) -> NDArray[Any]:
+            threshold = chosen_threshold(self.threshold, context.statistics, patch.time)
             box = patch.core_box(overlap_width)
             foreground = _above(patch.data[box], threshold)
             if patch.inside is not None:

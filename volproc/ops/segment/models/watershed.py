@@ -84,12 +84,12 @@ class Watershed(Model):
         return {"model": "watershed", "diameter": self.diameter, "threshold": self.threshold}
 
     def load(self, context: ModelContext) -> Iterator[LabelFunction]:
-        threshold = chosen_threshold(self.threshold, context.statistics)
         diameters = self._diameters(context.voxel_size)
         one_diameter = self.halo(context.voxel_size)
         exact = self.merge_rules(context.voxel_size, context.halo).exact
 
         def label(patch: Patch) -> NDArray[Any]:
+            threshold = chosen_threshold(self.threshold, context.statistics, patch.time)
             visible = patch.core_box(one_diameter)
             # With too small a halo no label is certain. Then all visible voxels get the best guess, so
             # that the guesses of neighbouring blocks can be matched.

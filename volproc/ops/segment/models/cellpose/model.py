@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from volproc import checks
 from volproc.algorithms.histogram import Histogram
 from volproc.errors import InputError
+from volproc.graph import run_state
 from volproc.graph.view import channel_index
 from volproc.graph.volume import Volume
 from volproc.ops.segment.merging import MergeRules
@@ -220,12 +222,13 @@ class Cellpose(Model):
 
     def load(self, context: ModelContext) -> Iterator[LabelFunction]:
         self._refuse_known_faults(context.shape, context.voxel_size)
-        network = Network(
-            self.weights,
-            gpu=self.gpu if context.may_use_gpu or self.gpu else False,
-            use_bfloat16=self.options.get("use_bfloat16", None if self._float32_on_cpu else True),
-            batch_size=int(self.options.get("batch_size", DEFAULT_BATCH_SIZE)),
-        )
+        settings: dict[str, Any] = {
+            "gpu": self.gpu if context.may_use_gpu or self.gpu else False,
+            "use_bfloat16": self.options.get("use_bfloat16", None if self._float32_on_cpu else True),
+            "batch_size": int(self.options.get("batch_size", DEFAULT_BATCH_SIZE)),
+        }
+        key = (self.weights.path, self.weights.digest(), *settings.values())
+        network = run_state.loaded_once(key, partial(Network, self.weights, **settings))
         yield LoadedCellpose(self, network, context)
 
     def check(self, shape: tuple[int, ...], channels: int | None, owner: object) -> None:
@@ -268,7 +271,7 @@ class Cellpose(Model):
     def scaled(self, patch: Patch, statistics: Statistics) -> NDArray[np.float32]:
         """Return the channels of a patch that the network gets, each scaled by its range of intensities."""
         self.check(patch.shape, patch.channels, "the preprocessed block")
-        ranges = self.lowhigh or statistics.percentiles  # a single range serves for all channels
+        ranges = self.lowhigh or statistics.at(patch.time).percentiles  # a single one serves for all channels
         data = patch.data.reshape(patch.channels, *patch.shape)
         picked = self._picked_channels(patch.channels, "the block")
         image = np.zeros((len(picked), *patch.shape), np.float32)
