@@ -110,7 +110,7 @@ def names():
             bases = getattr(thing, "__mro__", ())
             if vp.VolprocError in bases[1:]:
                 yield f"{name} is a VolprocError"
-            made_by_users = thing not in (vp.Volume, vp.Table) and Exception not in bases
+            made_by_users = thing not in (vp.Volume, vp.Collection, vp.Table) and Exception not in bases
             if callable(thing) and made_by_users:
                 yield from parameters(name, thing)
 

@@ -104,6 +104,7 @@ def test_bleaching_gives_a_warning_and_each_time_point_can_have_its_own_threshol
     vp.run(each, **QUIET)
     assert [len(np.unique(frame)) - 1 for frame in each.read()] == [12] * 5
     assert not caplog.text
+    assert vp.preview(bleaching(), model=vp.Threshold(), statistics="time", at=(4, 0, 0)).labels.max() == 12
 
 
 def test_a_steady_time_lapse_gives_no_warning(tmp_path, caplog):

@@ -83,8 +83,8 @@ def test_what_is_no_volume_is_refused(source):
 
 
 def test_a_missing_path_and_an_unknown_format_are_named(tmp_path):
-    (tmp_path / "scan.czi").write_text("ZISRAW")
-    for name, cause in (("scan.czi", "bioformats2raw"), ("absent.zarr", "does not exist"), ("", "neither")):
+    (tmp_path / "scan.oib").write_text("of another microscope")
+    for name, cause in (("scan.oib", "bioformats2raw"), ("absent.zarr", "does not exist"), ("", "neither")):
         with pytest.raises(vp.InputError, match=f"{tmp_path / name}.*{cause}"):
             vp.open(tmp_path / name)
 

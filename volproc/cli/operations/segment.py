@@ -143,6 +143,12 @@ _FLAGS = (
     MASK,
     click.Option(["--merge"], type=click.Choice(["best", "any"]), help="How fragments join across a face."),
     click.Option(["--min-iou"], type=float, help="The overlap that a best match needs.  [default: 0.25]"),
+    click.Option(
+        ["--statistics"],
+        type=click.Choice(["all", "image", "time"]),
+        help="What shares an automatic threshold or range: all images, each image, or each time point.  "
+        "[default: all]",
+    ),
     click.Option(["--min-size"], type=int, help="Drop objects of fewer voxels."),
 )
 
@@ -155,13 +161,6 @@ preview_options = gathered("segmenting", _segment_arguments, *_FLAGS, _SWEEP)
 @click.argument("source", metavar="IN")
 @click.argument("out", metavar="OUT")
 @segment_options
-@click.option(
-    "--statistics",
-    type=click.Choice(["all", "image", "time"]),
-    default="all",
-    help="What shares an automatic threshold or range: all images, each image, or each time point.  "
-    "[default: all]",
-)
 @each_option
 @source_options
 @storage_options
@@ -170,15 +169,10 @@ def segment(
     source: str,
     out: str,
     segmenting: dict[str, Any],
-    statistics: str,
     each: bool,
     opening: dict[str, Any],
     storage: Any,
     runner: Runner,
 ) -> None:
     """Label the objects of a volume, or of many images."""
-    runner(
-        vp.segment(
-            open_source(source, each, opening), out, storage=storage, statistics=statistics, **segmenting
-        )
-    )
+    runner(vp.segment(open_source(source, each, opening), out, storage=storage, **segmenting))

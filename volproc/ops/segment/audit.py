@@ -21,14 +21,13 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from volproc import checks
-from volproc.algorithms.histogram import Histogram
 from volproc.algorithms.labels import renumber
 from volproc.algorithms.segmentation.auditing import CORRECT, INVENTED, KINDS, Boxes, Zones, verdicts
 from volproc.errors import InputError, StaleOutput
 from volproc.graph.block import read_region
 from volproc.graph.operation import Operation
 from volproc.graph.recipe.comparison import differences
-from volproc.ops.segment.models.statistics import Statistics, add_histograms
+from volproc.ops.segment.models.statistics import Statistics
 from volproc.ops.segment.operation import Segmentation
 from volproc.ops.segment.predict import read_statistics
 from volproc.ops.segment.preview.sampling import sample_blocks
@@ -227,19 +226,10 @@ def _run_statistics(operation: Segmentation, folders: Folders, tell: Callable[[s
         return operation.segmenter.shared.for_model(operation.segmenter.model)
     tell("the work folder was cleaned, so the whole source is read again for its intensities")
     if operation.segmenter.counts_each_time:
-        return Statistics(by_time=[_statistics_at(operation, time) for time in range(operation.grid().times)])
+        grid = operation.grid()
+        first_blocks = range(0, grid.count, grid.count // grid.times)
+        samples = (sample_blocks(operation.segmenter, grid, index, read_all=True) for index in first_blocks)
+        return Statistics(by_time=[sample.statistics(operation.segmenter.model) for sample in samples])
     return sample_blocks(operation.segmenter, operation.grid(), index=0, read_all=True).statistics(
         operation.segmenter.model
     )
-
-
-def _statistics_at(operation: Segmentation, time: int) -> Statistics:
-    segmenter = operation.segmenter
-    grid = operation.grid()
-    read_patch = segmenter.patch_reader()
-    total: list[Histogram] = []
-    for index in range(grid.count // grid.times):
-        patch = read_patch(time, grid.roi(index, segmenter.halo), grid.roi(index))
-        if patch is not None:
-            total = add_histograms(total, patch.histograms())
-    return segmenter.model.summarized(total)

@@ -78,6 +78,8 @@ def preview(
         As in `segment`.
     storage : Storage, optional
         As in `segment`. Its chunks decide the default block.
+    statistics : {"all", "image", "time"}, default "all"
+        As in `segment`. A preview sees one image, so only "time" makes a difference.
 
     Returns
     -------
@@ -102,6 +104,7 @@ def preview(
     >>> vp.preview(image, model=vp.Threshold(), sweep={"threshold": [100, 250]}).counts
     [1, 0]
     """
+    source = open(source)
     if sweep is None:
         [seen] = _previews([_unstarted_segmentation(source, model, options)], at)
         _log_warnings(seen.warnings)
@@ -109,7 +112,6 @@ def preview(
 
     swept = combinations(sweep)
     models = [changed(model, each) for each in swept]
-    source = open(source)
     # The default block depends on the model's halo, but all combinations must see the same block.
     options["block"] = _unstarted_segmentation(source, models[0], options).grid().block
     previews = _previews([_unstarted_segmentation(source, each, options) for each in models], at)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import tempfile
 import time
@@ -58,9 +59,16 @@ def sample_blocks(
     if index is not None and summarize is None:
         return Sample(index, len(wanted))
 
-    count = len(wanted) if read_all else min(_sample_size(grid), len(wanted))
-    picks = set(np.random.default_rng(0).choice(wanted, count, replace=False).tolist())
-    is_partial = count < len(wanted)
+    counted = wanted  # the blocks that share their statistics
+    if segmenter.counts_each_time:
+        pooled = copy.copy(segmenter)
+        pooled.scope = "all"
+        index = sample_blocks(pooled, grid).index if index is None else index
+        blocks_per_time = grid.count // grid.times
+        counted = wanted[wanted // blocks_per_time == index // blocks_per_time]
+    count = len(counted) if read_all else min(_sample_size(grid), len(counted))
+    picks = set(np.random.default_rng(0).choice(counted, count, replace=False).tolist())
+    is_partial = count < len(counted)
     if is_partial:
         # In a sparse volume, a random sample may hold only noise.
         promising = _busiest_block(segmenter.source, grid, wanted) if index is None else index
@@ -87,7 +95,7 @@ def sample_blocks(
         index = max(signals, key=signals.__getitem__)
     if summarize is None:
         return Sample(index, len(wanted))
-    note = f"intensities are judged from {len(signals)} of {len(wanted):,} blocks; a run reads all"
+    note = f"intensities are judged from {len(signals)} of {len(counted):,} blocks; a run reads all"
     return Sample(
         index,
         len(wanted),
