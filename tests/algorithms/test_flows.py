@@ -67,14 +67,21 @@ def test_a_box_is_resized_as_opencv_resizes_the_whole_plane(sides, data):
     np.testing.assert_allclose(resized[0], cv2.resize(plane, (sides[3], sides[2]))[None][box], atol=1e-5)
 
 
-@given(chunk=st.integers(1, 12), start=st.integers(0, 19), scale=st.sampled_from([1e-3, 1, 1e3]))
-def test_packed_flows_come_back_within_half_a_step(chunk, start, scale):
+@given(
+    chunk=st.tuples(st.just(1), st.integers(1, 7), st.integers(1, 12)),
+    top=st.integers(0, 8),
+    left=st.integers(0, 19),
+    scale=st.sampled_from([1e-3, 1, 1e3]),
+)
+def test_packed_flows_come_back_within_half_a_step(chunk, top, left, scale):
     rng = np.random.default_rng(0)
-    share = (scale * rng.normal(size=(3, 2, 4, 20))).astype(np.float32)
+    share = (scale * rng.normal(size=(3, 2, 9, 20))).astype(np.float32)
     is_coarse = rng.random(share.shape[1:]) < 0.3
     packed = share.copy()
     packing.pack(packed, is_coarse, 2**-9, 64, chunk, packed.view(np.uint32))
 
-    total = np.zeros_like(share[..., start:])
-    packing.add_unpacked(packed.view(np.uint32)[..., start - start % chunk :].copy(), 2**-9, chunk, total)
-    assert (abs(total - share[..., start:]) <= np.where(is_coarse, 2**-4, 2**-10)[..., start:]).all()
+    wanted = np.s_[..., top:, left:]
+    whole_chunks = packed.view(np.uint32)[..., top - top % chunk[1] :, left - left % chunk[2] :].copy()
+    total = np.zeros_like(share[wanted])
+    packing.add_unpacked(whole_chunks, 2**-9, chunk, total)
+    assert (abs(total - share[wanted]) <= np.where(is_coarse, 2**-4, 2**-10)[wanted]).all()

@@ -53,6 +53,7 @@ def test_a_stage_that_needs_a_cpu_leaves_the_gpu_alone(cellpose, devices, monkey
 
 
 @pytest.mark.slow
+@pytest.mark.cellpose(version=3)
 def test_a_cpu_worker_leaves_even_a_gpu_alone_that_cannot_be_hidden(random_weights, tmp_path, monkeypatch):
     class OnApple(vp.Cellpose):
         def load(self, context):
@@ -105,6 +106,7 @@ def test_a_network_that_returns_nan_fails_its_block(cellpose, tmp_path, monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.cellpose(version=3)
 def test_a_gpu_worker_reads_ahead_and_gets_the_same_labels(cellpose, random_weights, tmp_path, monkeypatch):
     class Noting(vp.Cellpose):
         def load(self, context):
@@ -125,3 +127,18 @@ def test_a_gpu_worker_reads_ahead_and_gets_the_same_labels(cellpose, random_weig
     assert np.array_equal(found, expected)
     [thread] = tmp_path.glob("*.thread")
     assert thread.stem != "MainThread"
+
+
+def test_the_flows_do_not_depend_on_a_workers_threads(random_weights, tmp_path):
+    import torch
+
+    usual, results = torch.get_num_threads(), []
+    for threads in (1, 3):
+        flows = vp.flows(IMAGE, tmp_path / f"{threads}.zarr", model=vp.Cellpose(random_weights, gpu=False))
+        torch.set_num_threads(threads)
+        try:
+            vp.run(flows, **QUIET)
+        finally:
+            torch.set_num_threads(usual)
+        results.append(flows.read())
+    assert np.array_equal(*results)

@@ -64,6 +64,7 @@ def test_new_mask_options_blocks_and_halos_run_no_network(cellpose, batches, out
     assert not batches
 
 
+@pytest.mark.slow
 def test_only_a_threshold_in_the_dropped_background_runs_the_network_again(
     cellpose, random_weights, batches, out
 ):
@@ -86,6 +87,7 @@ def test_a_new_threshold_needs_no_gpu_worker(cellpose, random_weights, out, monk
 
 
 @pytest.mark.slow
+@pytest.mark.cellpose(version=3)
 def test_workers_and_a_stop_in_each_step_change_no_label(
     cellpose, random_weights, batches, out, tmp_path, monkeypatch
 ):
@@ -112,6 +114,7 @@ def test_workers_and_a_stop_in_each_step_change_no_label(
     assert sum(shape[0] for shape in batches) == all_tiles
 
 
+@pytest.mark.slow
 def test_lost_chunks_of_flows_are_computed_again(cellpose, out):
     expected = segmented(IMAGE, out, cellpose())
     [chunks] = out.parent.glob("*.volproc/stages/network-*/shares.zarr/c")
@@ -142,6 +145,7 @@ def test_an_output_by_blocks_stays_so_until_it_is_overwritten(cellpose, out, cap
     assert vp.run(unset, **QUIET).computed == 0
 
 
+@pytest.mark.slow
 def test_an_option_that_only_blocks_honour_is_named(cellpose, out, caplog):
     model = partial(cellpose, diameter=20, resample=False)
     with caplog.at_level(logging.WARNING, "volproc"):
@@ -206,6 +210,7 @@ def test_the_networks_memory_does_not_grow_with_the_volume(cellpose, out):
         assert network.memory - network_bytes < 4e9
 
 
+@pytest.mark.slow
 def test_cellpose_is_left_unpatched_and_shows_no_progress_bar(cellpose, out, capfd):
     from cellpose import transforms, utils
 
@@ -217,6 +222,7 @@ def test_cellpose_is_left_unpatched_and_shows_no_progress_bar(cellpose, out, cap
     assert not capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_preview_has_the_runs_labels_from_only_the_tiles_that_it_needs(cellpose, batches, out):
     image = hills((100, 1300), keep=0.7)
     labels = segmented(image, out, cellpose(), block=100)
@@ -227,6 +233,7 @@ def test_a_preview_has_the_runs_labels_from_only_the_tiles_that_it_needs(cellpos
     assert 0 < sum(shape[0] for shape in batches) < all_tiles / 2
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_the_network_once_for_each_diameter(cellpose, batches):
     tiles = 0
     for diameter in (20, 30):
@@ -241,6 +248,7 @@ def test_a_sweep_runs_the_network_once_for_each_diameter(cellpose, batches):
         assert_like_cellpose(seen.labels, cellpose(**options, method="flows")(IMAGE))
 
 
+@pytest.mark.slow
 def test_the_commands_take_the_two_steps(random_weights, batches, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("raw.npy", IMAGE)

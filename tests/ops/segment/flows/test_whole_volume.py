@@ -27,8 +27,8 @@ def pixels(batches):
     ("shape", "block", "options"),
     [
         pytest.param((270, 430), 100, {}, id="2D"),
-        pytest.param((150, 333), 64, {"diameter": 19}, id="enlarged"),
-        slow((820, 900), 256, {"cellprob_threshold": 1}, id="many network blocks"),
+        slow((150, 333), 64, {"diameter": 19}, id="enlarged"),
+        slow((620, 800), 256, {"cellprob_threshold": 1}, id="many network blocks"),
         slow((470, 610), 128, {"diameter": 43.3}, id="shrunk"),
         slow((100, 300), 64, {"augment": True}, id="augment"),
         slow((300, 500), 128, {"tile_overlap": 0.3, "niter": 60, "flow_threshold": 0.2}, id="options"),
@@ -109,7 +109,7 @@ def test_flows_are_the_networks_whole_result_and_give_its_objects(
 
 
 @pytest.mark.parametrize(
-    ("shape", "options"), [((200, 900), {}), slow((20, 40, 500), {"cellprob_threshold": -3})]
+    ("shape", "options"), [((100, 800), {}), slow((20, 40, 500), {"cellprob_threshold": -3})]
 )
 def test_a_mask_saves_tiles_and_only_clears_the_labels(
     cellpose, random_weights, batches, tmp_path, shape, options

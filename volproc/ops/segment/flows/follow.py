@@ -32,6 +32,7 @@ from volproc.storage.fs.atomic import replacing
 
 NAME = "follow"
 _EXTENTS_FILE = "extents.npy"
+_COMPILER_BYTES = 150 * 2**20  # that numba takes
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class _FollowingStage(Stage):
 
     def memory(self) -> int:
         usual_window = self.grid.shape_with_halo(tuple(width * 3 // 2 for width in self.halo))
-        return BYTES_PER_VOXEL * math.prod(usual_window)
+        return _COMPILER_BYTES + BYTES_PER_VOXEL * math.prod(usual_window)
 
     def prepare(self) -> None:
         if self._mask:

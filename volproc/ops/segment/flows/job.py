@@ -22,7 +22,7 @@ FlowReader = Callable[[int, Box], NDArray[np.float32]]
 TileChoice = dict[int, NDArray[np.bool_]]  # for each view of a block: whether each tile is to be computed
 
 # For the inputs and the shares of two blocks: one is computed while another is read or written.
-_BLOCK_BYTES = 3_300_000_000
+_BLOCK_BYTES = 3_600_000_000
 _FLOAT_BYTES = 4
 
 

@@ -109,8 +109,6 @@ class RunNetwork(Stage):
             flips = self._job.settings.tiles.augment
 
             def run_network(block: Block) -> None:
-                if self._read_ahead and block not in self._read_ahead:
-                    self.read_ahead(block)  # waits its turn behind the blocks that are being read
                 reading = self._read_ahead.pop(block, None)
                 choice, image = self._read_input(block.index) if reading is None else reading.result()
                 if image is None:

@@ -25,27 +25,39 @@ from volproc.storage.meta import Meta
 FORMAT = 1  # the version of the array of shares
 
 _CHUNK_VOXELS = 2**20
-_DENSE_BYTES = 6.2  # that a stored voxel takes at most, in tissue that is all foreground
+
+# In 3D, the step is as fine as this many bytes for each voxel of the volume allow, within these limits.
+_WANTED_BYTES = 8.5
+_FINEST_BITS = 12
+_COARSEST_BITS = 8
+# A stored value of dense tissue takes about this many bits, besides those after the binary point.
+_OTHER_BITS = 2.2
+_SPARE_BITS = 0.6  # in the estimate for the disk
 
 
 @dataclass(frozen=True)
 class Precision:
     """How exactly flows are stored. The steps are in Cellpose's units, in which a view's flow is 5 long."""
 
-    step: float
-    # Where cellprob is below the cutoff, a coarse step does, as long as the threshold is not below this too.
+    bits: int  # after the binary point
+    # Where cellprob is below the cutoff, a coarse step does, unless the threshold is below the lowest.
     coarse_step: float
     cutoff: float
     lowest_threshold: float
 
-
-# In planes, the step is finer, since the check of flows can tip over by a single pixel.
-_IN_PLANES = Precision(step=2**-13, coarse_step=2**-3, cutoff=-3, lowest_threshold=-2)
-_IN_3D = Precision(step=2**-9, coarse_step=2**-2, cutoff=-7, lowest_threshold=-6)
+    @property
+    def step(self) -> float:
+        return 2.0**-self.bits
 
 
 def precision_for(job: NetworkJob) -> Precision:
-    return _IN_3D if job.settings.masks.do_3D else _IN_PLANES
+    """Return the precision of a job's flows. Like its blocks, it depends on the volume alone."""
+    if not job.settings.masks.do_3D:
+        return Precision(bits=13, coarse_step=1 / 8, cutoff=-3, lowest_threshold=-2)
+    values_per_voxel = job.channels * job.layout.stored_voxels / math.prod(job.layout.shape)
+    affordable = math.floor(8 * _WANTED_BYTES / values_per_voxel - _OTHER_BITS)
+    bits = min(max(affordable, _COARSEST_BITS), _FINEST_BITS)
+    return Precision(bits, coarse_step=1 / 4, cutoff=-7, lowest_threshold=-6)
 
 
 def add_skipped_cellprob(sums: NDArray[np.float32], layout: TileLayout) -> NDArray[np.float32]:
@@ -114,7 +126,8 @@ class ShareStore:
 
     def disk(self) -> int:
         """Return about how many bytes the array takes at most."""
-        return int(_DENSE_BYTES * self._layout.stored_voxels * self.grid().times)
+        values = self._job.channels * self._layout.stored_voxels * self.grid().times
+        return int(values * (self._precision.bits + _OTHER_BITS + _SPARE_BITS) / 8)
 
     def pack(self, share: NDArray[np.float32], block: TileBlock) -> NDArray[np.uint32]:
         """Return the content of a block's slot, which takes the place of `share` in memory."""
@@ -123,12 +136,10 @@ class ShareStore:
         is_coarse = np.zeros(self._slot, bool)
         if self._cutoff is not None:
             covered = whole_box(shape_of(block.box))
-            is_coarse[covered] = self._flatten_background(share[-1][covered], block, self._cutoff)
+            is_coarse[covered] = self._flatten_background(share[-1][covered], block)
         step = self._precision.step
         packed = share.view(np.uint32)
-        packing.pack(
-            share, is_coarse, step, round(self._precision.coarse_step / step), self._chunk[2], packed
-        )
+        packing.pack(share, is_coarse, step, round(self._precision.coarse_step / step), self._chunk, packed)
         return packed.reshape(self._job.channels, *self.grid().block)
 
     def read(self, read_slots: Callable[[Roi], NDArray[np.uint32]], box: Box) -> NDArray[np.float32]:
@@ -140,36 +151,41 @@ class ShareStore:
             block_box = self._layout.block(cell).box
             common = intersection(box, block_box)
             planes, rows, columns = box_within(common, block_box)
-            from_chunk_start = slice(columns.start - columns.start % self._chunk[2], columns.stop)
-            roi = roi_of((planes, rows, from_chunk_start)) + Coordinate(np.multiply(cell, self._slot))
+            rows = slice(rows.start - rows.start % self._chunk[1], rows.stop)
+            columns = slice(columns.start - columns.start % self._chunk[2], columns.stop)
+            roi = roi_of((planes, rows, columns)) + Coordinate(np.multiply(cell, self._slot))
             packed = read_slots(Roi(roi.begin[-self._job.ndim :], roi.shape[-self._job.ndim :]))
             packed = np.ascontiguousarray(packed).reshape(-1, *roi.shape)
             packing.add_unpacked(
-                packed, self._precision.step, self._chunk[2], sums[(..., *box_within(common, box))]
+                packed, self._precision.step, self._chunk, sums[(..., *box_within(common, box))]
             )
         return add_skipped_cellprob(sums, self._layout)
 
-    def _flatten_background(
-        self, cellprob: NDArray[np.float32], block: TileBlock, cutoff: float
-    ) -> NDArray[np.bool_]:
+    def _flatten_background(self, cellprob: NDArray[np.float32], block: TileBlock) -> NDArray[np.bool_]:
         """Return where a share's tiles, on their weighted average, put cellprob below the cutoff.
 
-        Voxels next to others are left out, since resizing mixes them. Where no other block adds to the share,
-        the cellprob of this background does not matter, and is set to that of a skipped tile.
+        The neighbours of what may be foreground are left out, since resizing mixes them with it. Where no
+        other block adds to the share, the cellprob of this background is set to that of a skipped tile.
         """
-        from scipy import ndimage
-
         along = [part.tile_weights() for part in block.parts]
         across = [part.plane_weights() for part in block.parts]
-        limit = cutoff / len(block.views) - SKIPPED_CELLPROB
+        views = len(block.views)
+        # In the units of a share, for a weight of 1.
+        cutoff = self._precision.cutoff / views - SKIPPED_CELLPROB
+        lowest_threshold = self._precision.lowest_threshold / views - SKIPPED_CELLPROB
         is_background = np.empty(cellprob.shape, bool)
+        may_be_foreground = np.empty(cellprob.shape, bool)
         for z, plane in enumerate(cellprob):
             weights = across[0][z] * np.outer(along[1], along[2])
-            if len(block.views) > 1:
+            if views > 1:
                 weights += along[0][z] * (np.outer(across[1], along[2]) + np.outer(along[1], across[2]))
-            is_background[z] = plane <= limit * weights
-        neighbourhood = (3 if len(block.views) > 1 else 1, 3, 3)
-        is_background = ndimage.minimum_filter(is_background, neighbourhood)
+            is_background[z] = plane <= weights * cutoff
+            may_be_foreground[z] = plane > weights * lowest_threshold
+        for axis in range(0 if views > 1 else 1, 3):  # several times as quick as scipy's dilation
+            rows = np.moveaxis(may_be_foreground, axis, 0)
+            rows[1:] |= rows[:-1]
+            rows[:-1] |= rows[1:]
+        is_background &= ~may_be_foreground
 
         z_exclusive, y_exclusive, x_exclusive = (part.is_exclusive() for part in block.parts)
         exclusive_in_plane = np.outer(y_exclusive, x_exclusive)

@@ -191,6 +191,7 @@ def _preview(
     if network_memory:  # the peak was the network's, which does not grow with the block
         memory = max(peak, network_memory, memory_before + BYTES_PER_VOXEL * full_patch_voxels)
     network_seconds_per_block = network_seconds / grid.count
+    labelling_seconds = seconds * run_voxels / patch_voxels
     return Preview(
         image=patch.data[(..., *patch.core_box())],
         labels=labels,
@@ -203,7 +204,7 @@ def _preview(
         seconds=seconds + network_seconds_per_block,
         total_seconds=sample.statistics_seconds
         + network_seconds_per_block * sample.blocks
-        + seconds * run_voxels / patch_voxels,
+        + labelling_seconds,
         memory=memory,
         gpu_memory=_gpu_memory(),
         notes=sample.notes,
