@@ -8,6 +8,7 @@ from pathlib import Path
 NAMES = [
     "threshold",
     "cellpose3d",
+    "flows",
     "pyramid",
     "resample",
     "stitch",
