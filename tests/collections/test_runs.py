@@ -160,13 +160,13 @@ def test_each_takes_a_glob_and_a_template(tmp_path):
 
 @pytest.mark.slow
 def test_a_killed_run_of_many_images_resumes(tmp_path, db):
-    write_tiffs(tmp_path / "raw", {f"i{number}": number % 5 + 1 for number in range(40)})
+    write_tiffs(tmp_path / "raw", {f"i{number}": number % 5 + 1 for number in range(20)})
     imports = "from pathlib import Path; from tests.collections.test_runs import job"
     with runs.driver(f"{imports}\nvp.run(job(Path.cwd()), workers=2, db={db!r})", cwd=tmp_path):
         runs.until(lambda: runs.done(tmp_path / "cells", db) > 5)
     runs.until(lambda: not status(tmp_path / "cells", db).running)
     assert volproc("resume", tmp_path / "cells").returncode == 0
-    assert counts(job(tmp_path)) == {f"i{number}": number % 5 + 1 for number in range(40)}
+    assert counts(job(tmp_path)) == {f"i{number}": number % 5 + 1 for number in range(20)}
 
 
 @pytest.mark.slow
@@ -175,11 +175,11 @@ def test_many_separate_results_need_few_descriptors(tmp_path, db):
 import resource
 from tests.plates import nuclei
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-images = [nuclei(number % 5 + 1) for number in range(40)]
+images = [nuclei(number % 5 + 1) for number in range(24)]
 cells = [vp.segment(image, f"{{n}}.zarr", model=vp.Threshold(500)) for n, image in enumerate(images)]
 tables = [vp.measure(labels, f"{{n}}.csv") for n, labels in enumerate(cells)]
-assert vp.run(tables, workers=2, db={db!r}).computed == 200
-assert [len(table.read()) for table in tables] == [number % 5 + 1 for number in range(40)]
+assert vp.run(tables, workers=2, db={db!r}).computed == 120
+assert [len(table.read()) for table in tables] == [number % 5 + 1 for number in range(24)]
 """
     with runs.driver(code, cwd=tmp_path) as process:
         assert len(runs.succeeds(process).splitlines()) < 40

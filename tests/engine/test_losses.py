@@ -147,7 +147,7 @@ def test_a_large_stage_is_sampled_when_it_resumes(tmp_path):
 @slow
 @pytest.mark.parametrize("few_blocks", [0, 100])
 def test_chunks_that_a_bucket_lost_are_written_again(tmp_path, s3, bucket, monkeypatch, few_blocks):  # noqa: F811
-    monkeypatch.setattr("volproc.engine.driver.lost_blocks._FEW_BLOCKS", few_blocks)
+    monkeypatch.setattr("volproc.engine.driver.outputs.lost_blocks._FEW_BLOCKS", few_blocks)
 
     def job(folder):
         trace = runs.Trace(folder / "trace")

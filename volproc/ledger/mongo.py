@@ -11,12 +11,14 @@ All outputs share three collections:
 from __future__ import annotations
 
 import logging
+import os
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pymongo
@@ -56,6 +58,36 @@ _DUPLICATE_KEY = 11000
 _SERVER_STOPS_OR_STEPS_DOWN = {43, 91, 175, 189, 11600, 11602}
 
 
+class _SharedClient:
+    """One client for all ledgers that a process has open on a server, since each has its own threads."""
+
+    _open: ClassVar[dict[tuple[str, int], _SharedClient]] = {}  # by URL and process
+    _lock = threading.Lock()
+
+    def __init__(self, url: str) -> None:
+        self.client: Any = pymongo.MongoClient(
+            url, serverSelectionTimeoutMS=_CONNECT_TIMEOUT_MS, connectTimeoutMS=_CONNECT_TIMEOUT_MS
+        )
+        self._key = (url, os.getpid())
+        self._users = 0
+
+    @classmethod
+    def of(cls, url: str) -> _SharedClient:
+        """Return the client for a URL. The caller must `release` it."""
+        with cls._lock:
+            shared = cls._open.get((url, os.getpid())) or cls(url)
+            cls._open[shared._key] = shared
+            shared._users += 1
+            return shared
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                del self._open[self._key]
+                self.client.close()
+
+
 class MongoLedger(Ledger):
     """The ledger of the output with the id `output`, on the server at `url`.
 
@@ -67,9 +99,7 @@ class MongoLedger(Ledger):
         self._output = output
         self._reconnect_seconds = 0
         try:
-            self._client: Any = pymongo.MongoClient(
-                url, serverSelectionTimeoutMS=_CONNECT_TIMEOUT_MS, connectTimeoutMS=_CONNECT_TIMEOUT_MS
-            )
+            self._shared: _SharedClient | None = _SharedClient.of(url)
         except (errors.PyMongoError, ValueError):
             names_only_a_user = url == public_url and "@" in url
             if names_only_a_user:
@@ -81,7 +111,7 @@ class MongoLedger(Ledger):
                 f"{public_url} is not a usable MongoDB URL; in a password, write @ : / % as %40 %3A %2F %25"
             ) from None
 
-        database = self._client.get_default_database("volproc")
+        database = self._shared.client.get_default_database("volproc")
         # Writes wait for the journal. If a crash of the server took back the row of a finished block, a
         # later stage would miss its record. The rows of unfinished blocks may be lost, and so need not wait.
         durable = pymongo.WriteConcern(w="majority", j=True)
@@ -208,7 +238,9 @@ class MongoLedger(Ledger):
         self.keep_only([])
 
     def close(self) -> None:
-        self._client.close()
+        if self._shared is not None:
+            self._shared.release()
+            self._shared = None
 
     def _in_stage(self, stage: str, **more: Any) -> Document:
         """Return a query or a document for one stage of this output, with `more` as its other fields."""

@@ -76,6 +76,7 @@ class JobSupervisor:
         self._has_started_a_job = False
         self._refused_since: float | None = None
         self._last_begun: object = None
+        self._last_cause: str | None = None  # of the last ending that the user was told of
         self._last_ended: object = None
         # By slot: the jobs that ended by themselves since a block was last begun.
         self._crashes: Counter[int] = Counter()
@@ -206,7 +207,8 @@ class JobSupervisor:
             return  # the user has been told
         if ending.status == TIMED_OUT_STATUS:
             log.warning("a block timed out, and its worker is replaced. Log: %s", job.log)
-        elif not self._crashes or self._deaths == 1:  # a series of crashes gets only one warning
+        elif not self._crashes or self._deaths == 1 or ending.cause != self._last_cause:
+            self._last_cause = ending.cause  # a series of like crashes gets only one warning
             advice = f"; if it ran out of memory, {MEMORY_ADVICE}" if ending.short_of_memory else ""
             log.warning("a worker ended (%s), and is replaced%s. Log: %s", ending.cause, advice, job.log)
 
