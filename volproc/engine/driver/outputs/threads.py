@@ -10,7 +10,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_THREADS = 4
+_THREADS = 3  # more only take the interpreter from each other
 
 
 def for_each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
