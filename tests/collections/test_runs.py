@@ -5,6 +5,7 @@ import os
 import shutil
 from collections import Counter
 
+import h5py
 import numpy as np
 import pytest
 import tifffile
@@ -76,10 +77,23 @@ def test_an_added_image_is_computed_alone_and_an_edited_one_needs_redo(tmp_path)
     assert counts(table) == {"a": 7, "b": 2, "c": 3}
 
     (tmp_path / "raw/b.tif").unlink()
-    with pytest.raises(vp.StaleOutput, match="measure b"):
+    with pytest.raises(vp.StaleOutput, match="the image b is gone"):
         vp.run(job(tmp_path), **QUIET)
     assert vp.run(table := job(tmp_path), on_change="redo", **QUIET).computed == 0
     assert counts(table) == {"a": 7, "c": 3}
+
+
+def test_another_image_of_the_same_file_or_other_axes_make_an_image_stale(tmp_path):
+    with h5py.File(tmp_path / "both.h5", "w") as file:
+        file["first"], file["second"] = nuclei(1, (32, 32)), nuclei(2, (32, 32))
+
+    def copy_of(name, **options):
+        return vp.convert(vp.open_images({"a": tmp_path / "both.h5" / name}, **options), tmp_path / "copies")
+
+    vp.run(copy_of("first"), **QUIET)
+    for other in (copy_of("second"), copy_of("first", axes="xy")):
+        with pytest.raises(vp.StaleOutput):
+            vp.run(other, **QUIET)
 
 
 def test_redo_overwrite_clean_and_a_copy(tmp_path):

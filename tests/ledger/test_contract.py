@@ -35,6 +35,15 @@ def test_rows_come_back_by_state_in_block_order(ledger):
     assert (ledger.row("s", 7), ledger.row("s", 5000), ledger.row("t", 7)) == (rows[7], None, None)
 
 
+def test_many_stages_are_counted_and_forgotten_at_once(ledger):
+    stages = [f"stage {number}" for number in range(1100)]
+    for stage in (stages[0], stages[-1], "another"):
+        ledger.put(stage, [(Row(block, block % 3), None) for block in range(5)])
+    assert ledger.counts(stages) == {stages[0]: (2, 1), stages[-1]: (2, 1)}
+    ledger.forget_stages(stages)
+    assert ledger.counts([*stages, "another"]) == {"another": (2, 1)}
+
+
 def test_a_finished_block_stays_as_it_is(ledger):
     ledger.put("s", [(Row(3, DONE), encode({"n": 1}))])
     ledger.put("s", [(Row(3, OPEN), None), (Row(4, FAILED), None)])

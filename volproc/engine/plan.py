@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from volproc.engine.planning.dag import check_distinct_outputs, ordered
+from volproc.engine.planning.images import unlike_notes
 from volproc.engine.planning.remaining import disk_warnings, finished_blocks, unfinished_stages
 from volproc.engine.planning.replacing import check_replacements, deleted_paths, notes_on_kept, output_paths
 from volproc.engine.planning.resources import WORKER_MEMORY
@@ -159,11 +160,12 @@ def _state(decision: Decision) -> str:
 
 def _notes(decisions: list[Decision], stages: list[PlannedStage], run_outputs: set[str]) -> list[str]:
     notes = []
+    given: set[str] = set()
     for decision in decisions:
         notes += decision.notes + notes_on_kept(decision, run_outputs)
         notes += [f"deletes: {path}" for path in deleted_paths(decision)]
         notes += [f"changed: {change}" for change in decision.changes]
-        notes += decision.operation.notes()
+        notes += unlike_notes(decision.operation, decision.operation.notes(), given)
         if decision.manifest.recipe is None:
             notes.append("the number of blocks is an estimate until the layout is computed")
     first = decisions[0]

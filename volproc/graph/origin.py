@@ -14,6 +14,7 @@ from volproc.graph import run_state
 from volproc.graph.result import Producer, Result
 from volproc.storage.meta import Meta
 from volproc.storage.reader import Reader
+from volproc.storage.readers import formats
 from volproc.storage.zarr_n5.added_levels import AddedLevels
 from volproc.storage.zarr_n5.image_output import ImageOutput
 
@@ -89,7 +90,8 @@ class InputOrigin:
             "unit": meta.unit,
         }
         if self.counts_by_files and self.path is not None and "://" not in self.path:
-            return identity
+            _, name_in_file = formats.split(self.path) or (None, "")
+            return identity | {"read as": reader.stored_axes, "image in file": name_in_file}
         return identity | {"content": reader.identity()}
 
 

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from volproc.engine.workfolder import ledgers
 from volproc.engine.workfolder.folder import WorkFolder
 from volproc.graph.image_by_image import ImageByImage
+from volproc.graph.operation import Operation
 from volproc.graph.recipe.comparison import differences
 from volproc.ledger import Database
-from volproc.storage.manifest import Manifest
+from volproc.storage.manifest import Manifest, Recipe
+
+
+def unlike_notes(operation: Operation, notes: Iterable[str], given: set[str]) -> Iterator[str]:
+    """Yield those of an operation's notes that no other image has had. `given` remembers them."""
+    for note in notes:
+        kind = note if operation.image is None else note.replace(f"/{operation.image}", "/")
+        if kind not in given:
+            given.add(kind)
+            yield note
 
 
 def has_failed_blocks(folder: WorkFolder, stored: Manifest, db: Database) -> bool:
@@ -19,6 +29,13 @@ def has_failed_blocks(folder: WorkFolder, stored: Manifest, db: Database) -> boo
         return False
     counts = _counts(folder, stored, db, stored.tokens).values()
     return any(failed for _, failed in counts) or not any(done for done, _ in counts)
+
+
+def changes(old: Recipe, new: Recipe) -> list[str]:
+    """Return the differences between two recipes that have a stage for each image."""
+    lines = [f"the image {_image_of(name)} is new" for name in new if name not in old]
+    lines += [f"the image {_image_of(name)} is gone or unreadable" for name in old if name not in new]
+    return lines + [line for name in new if name in old for line in differences(old[name], new[name], name)]
 
 
 def with_new_images(
@@ -40,7 +57,7 @@ def with_new_images(
     changed = [name for name in common if name in edited or differences(old_recipe[name], new_recipe[name])]
     counts = {} if stored.complete else _counts(folder, stored, db, changed)
     mended = [name for name, (done, failed) in counts.items() if failed or not done]
-    unreadable = [name for name in stored.tokens if name.partition(" ")[2] in operation.failures]
+    unreadable = [name for name in stored.tokens if _image_of(name) in operation.failures]
 
     afresh = {*added, *mended, *unreadable}
     if not afresh:
@@ -51,6 +68,10 @@ def with_new_images(
     input_files = {name: states for name, states in stored.input_files.items() if name not in afresh}
     is_complete = stored.complete and not added
     return replace(stored, recipe=recipe, tokens=tokens, input_files=input_files, complete=is_complete)
+
+
+def _image_of(stage_name: str) -> str:
+    return stage_name.partition(" ")[2]
 
 
 def _counts(

@@ -228,7 +228,7 @@ def _compare(decision: Decision, stored: Manifest, policy: Policy) -> Decision:
             operation, decision.folder, policy.db, stored, new, file_check.changes
         )
     edited = {name: edits for name, edits in file_check.changes.items() if name in stored.tokens}
-    changes = _changes(stored, new) + list(dict.fromkeys(itertools.chain(*edited.values())))
+    changes = _changes(operation, stored, new) + list(dict.fromkeys(itertools.chain(*edited.values())))
     if changes and operation.image and images.has_failed_blocks(decision.folder, stored, policy.db):
         policy = replace(policy, on_change="redo")  # the image has been mended, or has nothing to lose
     if stored.complete and not changes:
@@ -288,11 +288,13 @@ def _with_inputs_of(new: Manifest, stored: Manifest) -> Manifest:
     return replace(stored, inputs=new.inputs, input_ids=new.input_ids, made_at=new.made_at)
 
 
-def _changes(stored: Manifest, new: Manifest) -> list[str]:
+def _changes(operation: Operation, stored: Manifest, new: Manifest) -> list[str]:
     if stored.operation != new.operation:
         return [f"operation: {stored.operation} -> {new.operation}"]
     if new.recipe is None:
         return ["the tile layout is being recomputed, so the size of this output may change"]
+    if isinstance(operation, ImageByImage):
+        return images.changes(stored.recipe or {}, new.recipe)
     return differences(stored.recipe, new.recipe)
 
 

@@ -14,6 +14,7 @@ from volproc.engine.driver.outputs.folder_run import FolderRun
 from volproc.engine.driver.outputs.mending import allow_mending
 from volproc.engine.driver.outputs.output_run import OutputRun
 from volproc.engine.driver.outputs.threads import for_each
+from volproc.engine.planning.images import unlike_notes
 from volproc.engine.planning.replacing import notes_on_kept, output_paths
 from volproc.engine.planning.resume import Decision, Policy, decide_for_run, still_holds
 from volproc.engine.workfolder import ledgers
@@ -95,7 +96,7 @@ class Claims:
         self._lock_work_folders(with_work)
         run_outputs = output_paths(self.waiting)
         for decision in with_work:
-            self._warn(notes_on_kept(decision, run_outputs))
+            self._warn(decision.operation, notes_on_kept(decision, run_outputs))
         self._mark_void([each for each in with_work if each.deletes])
         _publish_collections(with_work)
         self.begin_more()
@@ -147,7 +148,7 @@ class Claims:
         operation = decision.operation
         manifest = decision.manifest
         self._lock(decision.folder, operation.path)
-        self._warn(decision.notes)
+        self._warn(operation, decision.notes)
         if manifest.complete:  # with on_change="keep", only the manifest changes
             manifest = replace(manifest, input_files=files.completed(operation, manifest.input_files))
             operation.write_manifest(manifest, decision.workdir)
@@ -155,7 +156,7 @@ class Claims:
             if operation.collection is None:
                 self._held.pop(decision.folder).close()
             return
-        self._warn(operation.notes())
+        self._warn(operation, operation.notes())
         if decision.folder not in self._open:
             self._open[decision.folder] = self._open_folder(decision)
         self.runs[operation] = OutputRun(decision, self._open[decision.folder])
@@ -183,11 +184,9 @@ class Claims:
         self._plan.store(folder, beside=lead)
         return FolderRun(folder, ledger, path, is_shared=collection is not None)
 
-    def _warn(self, notes: Sequence[str]) -> None:
-        for note in notes:
-            if note not in self._notes_given:  # many images may have the same
-                self._notes_given.add(note)
-                log.warning("%s", note)
+    def _warn(self, operation: Operation, notes: Sequence[str]) -> None:
+        for note in unlike_notes(operation, notes, self._notes_given):
+            log.warning("%s", note)
 
     # The locks.
 
