@@ -67,6 +67,14 @@ def test_labels_go_into_the_fields_of_the_plate_with_their_levels(tmp_path):
     assert table.read().groupby("image").size().to_dict() == dict(zip(FIELDS, [1, 2, 3, 4], strict=True))
 
 
+@pytest.mark.parametrize("out", ["{path}.labels.zarr", "raw"])
+def test_outputs_beside_their_images_are_no_images_of_the_next_run(tmp_path, monkeypatch, out):
+    write_tiffs(tmp_path / "raw", {"a": 1, "b": 2})
+    monkeypatch.chdir(tmp_path)
+    vp.run(vp.segment(vp.open_images("raw"), out, model=MODEL), **QUIET)
+    assert vp.run(vp.segment(vp.open_images("raw"), out, model=MODEL), **QUIET).computed == 0
+
+
 def test_each_operation_takes_a_collection(tmp_path):
     images = write_tiffs(tmp_path / "raw", {"a": 1, "b": 5})
     raw = vp.open_images(tmp_path / "raw")

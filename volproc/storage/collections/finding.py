@@ -16,7 +16,8 @@ from volproc.storage.collections import plate_files
 from volproc.storage.fs import paths
 from volproc.storage.readers import formats
 from volproc.storage.readers.opening import image_names, is_glob
-from volproc.storage.zarr_n5 import images, plates
+from volproc.storage.zarr_n5 import images, nodes, plates
+from volproc.storage.zarr_n5.manifests import MANIFEST_KEY
 from volproc.storage.zarr_n5.plates import Plate
 
 _STORE_SUFFIXES = (".zarr", ".n5")
@@ -82,7 +83,7 @@ def is_plate_of_several(source: object) -> bool:
 def _in_folder(folder: str, pattern: str | None) -> FoundImages:
     """A folder's images are its files and stores. If it has none, they are in its folders."""
     entries = _visible_entries(folder)
-    found = list(filter(_is_file_or_store, entries))
+    found = _without_results(list(filter(_is_file_or_store, entries)))
     if found:
         return found_in(found, pattern, folder)
     found = [image for entry in entries if os.path.isdir(entry) for image in _images_below(entry)]
@@ -125,7 +126,20 @@ def _matches(pattern: str) -> list[str]:
     found = list(filter(_is_file_or_store, matches)) or list(filter(os.path.isdir, matches))
     if not found:
         raise InputError(f"no image matches {pattern}")
-    return sorted(found, key=paths.natural_key)
+    return sorted(_without_results(found), key=paths.natural_key)
+
+
+def _without_results(image_paths: list[str]) -> list[str]:
+    """Leave out what a run on these images has written beside them, or the next run would read that too."""
+    names = set(map(paths.name, image_paths))
+
+    def is_result(path: str) -> bool:
+        node = nodes.read_node(path) if path.lower().endswith(_STORE_SUFFIXES) else None
+        manifest = (node and node.attributes.get(MANIFEST_KEY)) or {}
+        source = manifest.get("collection") and manifest["inputs"].get("source")
+        return bool(source) and paths.name(source) != paths.name(path) and paths.name(source) in names
+
+    return [path for path in image_paths if not is_result(path)]
 
 
 def _visible_entries(folder: str) -> list[str]:
