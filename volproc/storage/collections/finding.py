@@ -136,8 +136,10 @@ def _without_results(image_paths: list[str]) -> list[str]:
     def is_result(path: str) -> bool:
         node = nodes.read_node(path) if path.lower().endswith(_STORE_SUFFIXES) else None
         manifest = (node and node.attributes.get(MANIFEST_KEY)) or {}
-        source = manifest.get("collection") and manifest["inputs"].get("source")
-        return bool(source) and paths.name(source) != paths.name(path) and paths.name(source) in names
+        if not manifest.get("collection"):
+            return False
+        source_name = paths.name(manifest["inputs"].get("source") or "")
+        return source_name != paths.name(path) and source_name in names
 
     return [path for path in image_paths if not is_result(path)]
 
