@@ -129,6 +129,7 @@ def test_a_gpu_worker_reads_ahead_and_gets_the_same_labels(cellpose, random_weig
     assert thread.stem != "MainThread"
 
 
+@pytest.mark.cellpose(version=3)
 def test_the_flows_do_not_depend_on_a_workers_threads(random_weights, tmp_path):
     import torch
 
