@@ -5,6 +5,8 @@
 The graph has nested labels, added levels, a stage of two outputs and a table. Another program's array,
 labels and notes lie beside and inside its outputs. Each run is a fork of this process, which is quick. So
 this process itself must never use tensorstore, which does not survive a fork.
+
+With `--format plate`, the graph instead goes from two fields that share a threshold to their table.
 """
 
 import argparse
@@ -24,12 +26,14 @@ import pandas  # noqa: F401  (each fork would load it anew)
 import pyarrow.csv  # noqa: F401
 import tensorstore  # noqa: F401
 from scipy import ndimage
+from skimage.filters import threshold_otsu
 
 import volproc as vp
 from volproc.engine.workfolder.clean import clean
 
 IMAGE = (ndimage.gaussian_filter(np.random.default_rng(0).random((16, 16)), 1) * 250).astype(np.uint8)
 THRESHOLD = 60
+FIELDS = {"B/03/0": IMAGE, "C/04/0": IMAGE.T + 9}
 STOPPED = 77  # the exit status of a fork that was stopped
 FOREIGN_FILES = {
     "notes.txt": "beside the outputs",
@@ -51,7 +55,26 @@ class Extremes(vp.Stage):
         yield process
 
 
+def plate_results(folder, divisor):
+    fields = vp.open_images({name: image // divisor for name, image in FIELDS.items()})
+    cells = vp.segment(fields, folder / "plate.zarr", model=vp.Threshold())
+    return [cells, vp.measure(cells, folder / "cells.csv")]
+
+
+def check_plate(folder, divisor):
+    threshold = threshold_otsu(np.stack(list(FIELDS.values())) // divisor)
+    stored = vp.open_images(folder / "plate.zarr")
+    sizes = []
+    for name, image in FIELDS.items():
+        labels = ndimage.label(image // divisor > threshold)[0]
+        assert np.array_equal(stored[name].read(), labels), name
+        sizes += np.bincount(labels.ravel())[1:].tolist()
+    assert plate_results(folder, divisor)[-1].read()["voxels"].tolist() == sizes
+
+
 def results(folder, format, divisor):
+    if format == "plate":
+        return plate_results(folder, divisor)
     store = folder / "data.zarr"
     storage = vp.Storage(format)
     image = vp.map_blocks(IMAGE, store / "image", fn=lambda x: x // divisor, block=(8, 16), storage=storage)
@@ -69,7 +92,8 @@ def run(folder, format, divisor, **options):
 
 
 def clean_all(folder, format):
-    for output in ("data.zarr/image", "data.zarr/image/labels/cells", "data.zarr/high", "cells.csv"):
+    volumes = ["data.zarr/image", "data.zarr/image/labels/cells", "data.zarr/high"]
+    for output in [*(["plate.zarr"] if format == "plate" else volumes), "cells.csv"]:
         clean(folder / output)
 
 
@@ -92,6 +116,10 @@ def add_foreign_files(folder, inside_outputs):
 
 def check(folder, format, divisor, foreign_before):
     """The results equal those of numpy and scipy, and the files of others are as they were."""
+    assert foreign_files(folder) == foreign_before
+    if format == "plate":
+        check_plate(folder, divisor)
+        return
     store = folder / "data.zarr"
     image = IMAGE // divisor
     labels, count = ndimage.label(image > THRESHOLD)
@@ -109,7 +137,6 @@ def check(folder, format, divisor, foreign_before):
     assert len(vp.open(store / "image/labels/cells").boxes()) == count
     table = results(folder, format, divisor)[-1].read()
     assert table["voxels"].tolist() == np.bincount(labels.ravel())[1:].tolist()
-    assert foreign_files(folder) == foreign_before
 
 
 def foreign_files(folder):
