@@ -29,6 +29,7 @@ from .ops.segment.models.threshold import Threshold as Threshold
 from .ops.segment.models.watershed import Watershed as Watershed
 from .ops.segment.operation import segment as segment
 from .ops.segment.preview.operation import preview as preview
+from .ops.select.operation import select as select
 from .ops.stitch.fusion import fuse as fuse
 from .ops.stitch.layout import Layout as Layout
 from .ops.stitch.opening import open_tiles as open_tiles

@@ -32,10 +32,10 @@ def test_merged_blocks_tally_like_the_whole(seed, rows, columns):
 
 
 def test_rows_are_merged_as_they_come(monkeypatch):
-    sizes, concatenate = [], measuring._concatenate
+    sizes, concatenate = [], measuring.concatenate
     monkeypatch.setattr(measuring, "_BATCH_ROWS", 100)
     monkeypatch.setattr(
-        measuring, "_concatenate", lambda batch: sizes.append(len(batch)) or concatenate(batch)
+        measuring, "concatenate", lambda batch: sizes.append(len(batch)) or concatenate(batch)
     )
     found = measuring.merge_tallies(measuring.tally_block(np.array([[1, 2, 2]]), (y, 0)) for y in range(200))
     assert found["voxels"].tolist() == [200, 400]

@@ -177,7 +177,12 @@ def test_a_run_that_stops_just_after_writing_the_table_knows_it_as_its_own(tmp_p
         (LABELS / 7, "t.csv", None, "not an object id"),
         (np.stack([LABELS] * 2), "t.csv", None, "channel="),
         (LABELS, "t.csv", LABELS[1:], "vp.resample"),
-        (vp.open(LABELS, voxel_size=2), "t.csv", vp.open(LABELS, voxel_size=3), "not on the grid"),
+        (
+            vp.open(LABELS, voxel_size=2),
+            "t.csv",
+            vp.open(LABELS, voxel_size=3, translation=99),
+            "not overlap",
+        ),
     ],
 )
 def test_bad_input_is_refused_before_any_work(tmp_path, labels, name, intensity, message):

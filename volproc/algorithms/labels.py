@@ -137,3 +137,21 @@ def renumber(labels: NDArray[Any], min_size: int = 0) -> tuple[NDArray[np.uint32
     new_ids = np.zeros(len(first_runs), np.uint32)
     new_ids[kept] = np.arange(1, len(kept) + 1)
     return replace(runs, labels=new_ids[object_of_run]).to_array(), len(kept)
+
+
+def ids_of_type(ids: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return the distinct `ids` that labels of `dtype` can hold, sorted and in that type."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = ids.astype(dtype)
+        fits = (cast.astype(ids.dtype) == ids) & ((cast < 0) == (ids < 0))
+    return np.unique(cast[fits & (ids != 0)])
+
+
+def keep_ids(labels: NDArray[Any], ids: NDArray[Any]) -> NDArray[Any]:
+    """Return `labels` with only the objects that are among the sorted `ids`, which have the same type."""
+    if len(ids) == 0:
+        return np.zeros_like(labels)
+    _, lengths, values = row_runs(labels)
+    nearest = np.minimum(np.searchsorted(ids, values), len(ids) - 1)
+    values[ids[nearest] != values] = 0
+    return np.repeat(values, lengths).reshape(labels.shape)

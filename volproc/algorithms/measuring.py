@@ -7,7 +7,10 @@ each object, and the rows are sorted by time point and label. The keys are:
 - `voxels`, the number of its voxels;
 - `moment`, the sum of their positions, and `start` and `stop`, the bounding box: a column for each axis;
 - if there is an intensity image, its `sum`, `min` and `max`, and its `spread`, which is the sum of the
-  squared distances from the mean: a column for each channel.
+  squared distances from the mean: a column for each channel. Further images have the keys "sum 2" and so on.
+  An image on another grid also has a `count` of its samples, which is otherwise `voxels`;
+- if shapes are measured, `scatter`, the sum of the products of the distances from the centroid, with a column
+  for each pair of axes, and `surface`, the surface area or perimeter.
 """
 
 from __future__ import annotations
@@ -18,14 +21,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.algorithms.runs import row_runs
+from volproc.algorithms.runs import rank_values, row_runs
 from volproc.errors import InputError
 
 Tally = dict[str, NDArray[Any]]
 
-# How two rows of the same object are merged. `spread` needs more than one function.
+BOX_KEYS = ("t", "label", "voxels", "start", "stop")
+INTENSITY_KEYS = ("sum", "min", "max", "spread")
+
+# How two rows of the same object are merged. `spread` and `scatter` need more than one function.
 _MERGE: dict[str, Any] = {
     "voxels": np.add,
+    "count": np.add,
+    "surface": np.add,
     "moment": np.add,
     "start": np.minimum,
     "stop": np.maximum,
@@ -38,7 +46,12 @@ _OVERHEAD_ROWS = 16  # even an empty tally takes about the memory of this many r
 
 
 def tally_block(
-    labels: NDArray[Any], origin: Sequence[int], time: int = 0, intensity: NDArray[Any] | None = None
+    labels: NDArray[Any],
+    origin: Sequence[int],
+    time: int = 0,
+    intensity: NDArray[Any] | None = None,
+    *,
+    with_scatter: bool = False,
 ) -> Tally:
     """Return the tally of a block whose first voxel is at `origin`. `intensity` has its channels first."""
     starts, lengths, values = row_runs(labels)
@@ -56,12 +69,113 @@ def tally_block(
         "start": start,
         "stop": stop,
     }
+    if with_scatter:
+        rows["scatter"] = np.zeros((len(voxels), labels.ndim * (labels.ndim + 1) // 2))
+        rows["scatter"][:, -1] = voxels * (voxels**2.0 - 1) / 12  # a run extends only along the last axis
     if intensity is not None:
         in_object = np.repeat(values != 0, lengths)
         channels = [_intensity_of_runs(channel.ravel()[in_object], voxels) for channel in intensity]
         for key in channels[0]:
             rows[key] = np.stack([channel[key] for channel in channels], axis=1)
     return _merge_rows(rows)
+
+
+def intensity_sums(labels: NDArray[Any], intensity: NDArray[Any], ids: NDArray[Any]) -> Tally:
+    """Return the `count` and the sums of `intensity` for each of the sorted `ids`, which hold all `labels`.
+
+    An id that is not among the labels gets values that change nothing when they are merged.
+    """
+    dtype = intensity.dtype
+    if dtype.kind in "iu":
+        lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    else:
+        lowest, highest = np.array([-np.inf, np.inf] if dtype.kind == "f" else [False, True])
+    shape = (len(ids), len(intensity))
+    sums = {
+        "count": np.zeros(len(ids), np.int64),
+        "sum": np.zeros(shape),
+        "min": np.full(shape, highest, dtype),
+        "max": np.full(shape, lowest, dtype),
+        "spread": np.zeros(shape),
+    }
+    if labels.any():
+        found = tally_block(labels, (0,) * labels.ndim, intensity=intensity)
+        rows = np.searchsorted(ids, found["label"])
+        for key, column in sums.items():
+            column[rows] = found["voxels" if key == "count" else key]
+    return sums
+
+
+def overlaps(labels: NDArray[Any], parents: NDArray[Any], time: int) -> Tally:
+    """Return a row for each `label` and `parent` that share `voxels`. Neither of them is 0."""
+    in_both = (labels != 0) & (parents != 0)
+    label_ids, label_ranks = rank_values(labels[in_both])
+    parent_ids, parent_ranks = rank_values(parents[in_both])
+    _, lengths, pairs_of_runs = row_runs(label_ranks.astype(np.int64) * len(parent_ids) + parent_ranks)
+    pairs, pair_of_run = np.unique(pairs_of_runs, return_inverse=True)
+    label_rows, parent_rows = np.divmod(pairs, max(len(parent_ids), 1))
+    return {
+        "t": np.full(len(pairs), time),
+        "label": as_ids(label_ids)[label_rows],
+        "parent": as_ids(parent_ids)[parent_rows],
+        "voxels": np.bincount(pair_of_run, lengths).astype(np.int64),
+    }
+
+
+def largest_overlaps(tally: Tally, overlaps: Tally) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return for each object of `tally` the parent with which it shares most voxels, and their number.
+
+    A tie goes to the lowest parent, and an object without any gets 0. A pair may have many rows.
+    """
+    nothing = np.zeros(len(tally["label"]), np.int64)
+    no_parent = {"t": tally["t"], "label": tally["label"], "voxels": nothing}
+    rows = concatenate([no_parent | {"parent": nothing.astype(overlaps["parent"].dtype)}, overlaps])
+    rows = rows_of(rows, np.lexsort((rows["parent"], rows["label"], rows["t"])))
+    starts = np.flatnonzero(_differs_from_previous(rows["t"], rows["label"], rows["parent"]))
+    pairs = rows_of(rows, starts) | {"voxels": np.add.reduceat(rows["voxels"], starts)}
+    pairs = rows_of(pairs, np.lexsort((-pairs["voxels"], pairs["label"], pairs["t"])))  # a stable sort
+    is_best = _differs_from_previous(pairs["t"], pairs["label"])
+    return pairs["parent"][is_best], pairs["voxels"][is_best]
+
+
+def axis_lengths(tally: Tally, voxel_size: Sequence[float]) -> NDArray[Any]:
+    """Return the axes of the ellipsoid that has each object's second moments, shortest first."""
+    ndim = len(voxel_size)
+    first, second = np.triu_indices(ndim)
+    covariance = np.zeros((len(tally["label"]), ndim, ndim))
+    covariance[:, first, second] = tally["scatter"] / tally["voxels"][:, None]
+    variances = np.linalg.eigvalsh(covariance * np.outer(voxel_size, voxel_size), "U")
+    return 2 * np.sqrt((ndim + 2) * np.maximum(variances, 0))
+
+
+class ValueCounts:
+    """Finds the exact median of values that come in parts. It holds each distinct value only once."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[NDArray[Any], NDArray[Any]]] = []  # values, and how often each was seen
+        self._waiting = 0  # the number of values since the parts were last joined
+
+    def add(self, values: NDArray[Any]) -> None:
+        self._parts.append(np.unique(values, return_counts=True))
+        self._waiting += len(self._parts[-1][0])
+        if self._waiting > max(len(self._parts[0][0]), _BATCH_ROWS):
+            self._join()
+
+    def median(self) -> float:
+        """Return the median, or NaN if there are no values or one of them is NaN."""
+        if not any(len(values) for values, _ in self._parts):
+            return np.nan
+        values, counts = self._join()
+        ends = np.cumsum(counts)
+        middle = np.searchsorted(ends, [(ends[-1] - 1) // 2, ends[-1] // 2], side="right")
+        return np.nan if np.isnan(values[-1]) else float(values[middle].astype(float).mean())
+
+    def _join(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        all_values, all_counts = map(np.concatenate, zip(*self._parts, strict=True))
+        values, rows = np.unique(all_values, return_inverse=True)
+        self._parts = [(values, np.bincount(rows, all_counts).astype(np.int64))]
+        self._waiting = 0
+        return self._parts[0]
 
 
 def as_ids(values: NDArray[Any]) -> NDArray[Any]:
@@ -91,14 +205,25 @@ def merge_tallies(tallies: Iterable[Tally]) -> Tally:
         batch.append(tally)
         rows += len(tally["label"]) + _OVERHEAD_ROWS
         if rows > max_rows:
-            batch = [_merge_rows(_concatenate(batch))]
+            batch = [_merge_rows(concatenate(batch))]
             rows = len(batch[0]["label"])
             max_rows = max(2 * rows, _BATCH_ROWS)
-    return _merge_rows(_concatenate(batch))
+    return _merge_rows(concatenate(batch))
 
 
-def _concatenate(tallies: Sequence[Tally]) -> Tally:
+def concatenate(tallies: Sequence[Tally]) -> Tally:
     return {key: np.concatenate([tally[key] for tally in tallies]) for key in tallies[0]}
+
+
+def rows_of(tally: Tally, rows: NDArray[Any]) -> Tally:
+    return {key: column[rows] for key, column in tally.items()}
+
+
+def _differs_from_previous(*columns: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return for each row whether it is the first, or differs from the one before it in any column."""
+    differs = np.ones(len(columns[0]), bool)
+    differs[1:] = np.any([column[1:] != column[:-1] for column in columns], axis=0)
+    return differs
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -122,19 +247,30 @@ def _merge_rows(rows: Tally) -> Tally:
     order = np.lexsort((rows["label"], rows["t"]))
     times = rows["t"][order]
     labels = rows["label"][order]
-    starts_an_object = np.ones(len(order), bool)
-    starts_an_object[1:] = (labels[1:] != labels[:-1]) | (times[1:] != times[:-1])
+    starts_an_object = _differs_from_previous(times, labels)
     starts = np.flatnonzero(starts_an_object)
+    object_of_row = np.cumsum(starts_an_object) - 1
 
     merged = {"t": times[starts], "label": labels[starts]}
-    for key, merge in _MERGE.items():
-        if key in rows:
-            merged[key] = merge.reduceat(rows[key][order], starts, dtype=rows[key].dtype)
-    if "spread" in rows:
-        # Work with distances from means. Sums of squares would cancel when the spread is small.
-        voxels = rows["voxels"][order, None]
-        object_means = merged["sum"] / merged["voxels"][:, None]
-        object_of_row = np.cumsum(starts_an_object) - 1
-        deviations = rows["sum"][order] / voxels - object_means[object_of_row]
-        merged["spread"] = np.add.reduceat(rows["spread"][order] + voxels * deviations**2, starts)
+    for key, column in rows.items():
+        merge = _MERGE.get(key.partition(" ")[0])
+        if merge is not None:
+            merged[key] = merge.reduceat(column[order], starts, dtype=column.dtype)
+
+    # Work with distances from means. Sums of squares would cancel when the spread is small.
+    def deviations(sum_key: str, count_key: str) -> NDArray[Any]:
+        row_means = rows[sum_key][order] / np.maximum(rows[count_key][order, None], 1)
+        object_means = merged[sum_key] / np.maximum(merged[count_key][:, None], 1)
+        return row_means - object_means[object_of_row]
+
+    for key in [key for key in rows if key.startswith("spread")]:
+        number = key.removeprefix("spread")
+        count_key = f"count{number}" if f"count{number}" in rows else "voxels"
+        between_rows = rows[count_key][order, None] * deviations(f"sum{number}", count_key) ** 2
+        merged[key] = np.add.reduceat(rows[key][order] + between_rows, starts)
+    if "scatter" in rows:
+        distances = deviations("moment", "voxels")
+        first, second = np.triu_indices(distances.shape[1])
+        between_rows = rows["voxels"][order, None] * distances[:, first] * distances[:, second]
+        merged["scatter"] = np.add.reduceat(rows["scatter"][order] + between_rows, starts)
     return merged

@@ -27,6 +27,7 @@ COMMANDS = {
     "preview": "checks",
     "audit": "checks",
     "measure": "operations",
+    "select": "operations",
     "stitch": "operations",
     "convert": "operations",
     "pyramid": "operations",

@@ -14,7 +14,7 @@ from volproc.storage.output import Output
 class ImageByImage(Operation):
     """Has one stage for each image, and `finish` joins their records.
 
-    The stages do not wait for each other, and each keeps its blocks when another image changes. `parts` has,
+    The images do not wait for each other, and each keeps its blocks when another one changes. `parts` has,
     by the name of each image, the operation that would treat that image alone.
     """
 
@@ -36,18 +36,23 @@ class ImageByImage(Operation):
     def stage_for(self, image: str) -> Stage:
         """Return a new stage object that reads one image."""
 
+    def stages_for(self, image: str) -> list[Stage]:
+        """Return the stages of one image. Each waits for those before it, but only its recipe voids it."""
+        return [self.stage_for(image)]
+
     def stages(self) -> list[Stage]:
-        return [self._named_stage(image) for image in self._inputs_by_image]
+        return [stage for image in self._inputs_by_image for stage in self._named_stages(image)]
 
     def stages_needed_by(self, stage_name: str) -> list[Stage]:
         _, _, image = stage_name.partition(" ")
-        return [self._named_stage(image)]
+        return self._named_stages(image)
 
     def inputs_of(self, stage: Stage) -> list[Result]:
         return list(self._inputs_by_image[str(stage.image)].values())
 
-    def _named_stage(self, image: str) -> Stage:
-        stage = self.stage_for(image)
-        stage.image = image
-        stage.name = f"{stage.name} {image}"
-        return stage
+    def _named_stages(self, image: str) -> list[Stage]:
+        stages = self.stages_for(image)
+        for stage in stages:
+            stage.image = image
+            stage.name = f"{stage.name} {image}"
+        return stages

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from volproc import checks
 from volproc.algorithms.boxes import shape_of
 from volproc.errors import InputError
+from volproc.graph.grid import default_block
 from volproc.graph.indexing import split_index
 from volproc.graph.lineage.reading import warn_if_out_of_date
 from volproc.graph.origin import InputOrigin, Origin, OutputOrigin
@@ -63,6 +64,11 @@ class Volume(Result):
         """The length of each of `axes`."""
         self._require_known_shape()
         return self.meta.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.axes)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -117,7 +123,7 @@ class Volume(Result):
         return np.asarray(self.read(), dtype)
 
     def boxes(self) -> list[tuple[slice, ...]]:
-        """Return the bounding boxes that `vp.segment` stored with its labels.
+        """Return the bounding boxes that `vp.segment` or `vp.select` stored with its labels.
 
         Returns
         -------
@@ -131,10 +137,25 @@ class Volume(Result):
             table = ImageOutput.at(self.path).read_table("boxes")
         if table is None:
             raise InputError(
-                f"{self} has no stored boxes: only the whole of level 0 of a result of vp.segment has them. "
-                "vp.measure finds them for any labels"
+                f"{self} has no stored boxes: only the whole of level 0 of a result of vp.segment or "
+                "vp.select has them. vp.measure finds them for any labels"
             )
         return [tuple(map(slice, starts, stops)) for starts, stops in table.tolist()]
+
+    def to_dask(self) -> Any:
+        """Wrap the volume in a lazy array, whose chunks are made of whole chunks of the file.
+
+        Returns
+        -------
+        dask.array.Array
+        """
+        import dask.array
+
+        stored = Volume(InputOrigin([self._finished_reader()]))
+        meta = stored.meta
+        chunks = (1,) * (self.ndim - len(meta.spatial_axes)) + default_block(meta)
+        empty = np.empty((0,) * self.ndim, meta.dtype)
+        return dask.array.from_array(stored, chunks, name=False, fancy=False, meta=empty)
 
     def to_funlib(self) -> Any:
         """Wrap the volume for other daisy code.

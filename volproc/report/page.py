@@ -163,7 +163,7 @@ def _slices(location: Location, load_plan: PlanLoader, missing: list[str]) -> di
 
 
 def _object_sizes(location: Location) -> dict[str, Any] | None:
-    if location.manifest.operation != "segment":
+    if location.manifest.operation not in ("segment", "select"):
         return None
     sizes = ImageOutput.at(location.path).read_table("sizes")
     if sizes is None or len(sizes) == 0:

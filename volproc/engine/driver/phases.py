@@ -92,10 +92,12 @@ def _add_stages(output_run: OutputRun, runs: Runs, phase: Phase, *, with_links: 
     """Add the stages of one operation to `phase`, up to the first that has to wait."""
     are_independent = isinstance(output_run.operation, ImageByImage)
     has_prepared = False
-    for position, stage_run in enumerate(output_run.stage_runs):
+    by_image: dict[str | None, list[StageRun]] = defaultdict(list)  # images do not wait for each other
+    for stage_run in output_run.stage_runs:
+        earlier = list(by_image[stage_run.stage.image])
+        by_image[stage_run.stage.image].append(stage_run)
         if stage_run.finished or stage_run in phase:
             continue
-        earlier = [] if are_independent else output_run.stage_runs[:position]
         links = None if stage_run.given_up else _needed_links(stage_run, earlier, runs)
         can_link = with_links and all(each in phase and _can_link(each, stage_run) for each in links or ())
         if links is None or (links and not can_link):

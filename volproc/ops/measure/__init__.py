@@ -1,7 +1,8 @@
-"""`vp.measure`: a table of the size, position and intensity of each object in a label volume.
+"""`vp.measure`: a table of the size, position, shape and intensity of each object in a label volume.
 
-1. `operation.MeasureStage` tallies the objects of each block, and returns the tally as the block's record.
-2. `operation.Measure.finish` merges the tallies on the driver. Both steps use `algorithms.measuring`.
-3. `columns.table_columns` turns the sums into columns, such as centroids and mean intensities.
-4. `table.write_table` writes the Parquet or CSV file, and `table.Table` reads it back.
+1. `request.Request` holds the checked arguments, and `sampling` places volumes that are on other grids.
+2. `tallying.MeasureStage` tallies the objects of each block, and returns the tally as the block's record.
+3. For medians and the user's functions, `whole_objects.WholeObjectStage` then reads each object whole.
+4. On the driver, `columns.table_parts` merges the records, which `sorting` keeps on the disk, into columns.
+5. `table.write_table` writes the Parquet or CSV file, and `table.Table` reads it back.
 """

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from volproc.algorithms.measuring import concatenate
 from volproc.errors import InputError
 from volproc.graph.collection import Collection
 from volproc.graph.image_by_image import ImageByImage
 from volproc.graph.stage import Stage
-from volproc.ops.measure.table import Table, write_table
+from volproc.ops.measure.columns import common_types, final_types, table_parts
+from volproc.ops.measure.table import TEXT, Columns, Table, Types, write_table
 from volproc.text import counted
 
-_TEXT = np.dtype(object)
+_ROWS_PER_PART = 2**16
 
 
 def one_table(measures: dict[str, Any], failures: dict[str, str], labels: Collection) -> Table:
     """Return the table with the rows that the operations in `measures` would each give for one image."""
     operation = MeasureImages(measures, failures, is_plate=labels.plate is not None)
-    return Table(operation, operation.column_types)
+    has_functions = bool(next(iter(measures.values())).request.functions)
+    return Table(operation, operation.column_types, has_more_columns=has_functions)
 
 
 class MeasureImages(ImageByImage):
@@ -41,30 +44,39 @@ class MeasureImages(ImageByImage):
             raise InputError(f"a table has one unit of length, but {stated}; give unit= or voxel_size=")
 
     def stage_for(self, image: str) -> Stage:
-        [stage] = self.measures[image].stages()
-        return stage
+        return self.stages_for(image)[0]
+
+    def stages_for(self, image: str) -> list[Stage]:
+        return self.measures[image].stages()
 
     def notes(self) -> list[str]:
         return [note for measure in self.measures.values() for note in measure.notes()][:1]
 
-    def column_types(self) -> dict[str, np.dtype[Any]]:
-        """Return the type of each column. One that some images lack holds floats, so that it can be NaN."""
-        of_images = [measure.column_types() for measure in self.measures.values()]
-        types = dict.fromkeys(self._labels_of(next(iter(self.measures))), _TEXT)
-        for name in dict.fromkeys(name for columns in of_images for name in columns):
-            types[name] = np.result_type(*{columns.get(name, np.dtype(float)) for columns in of_images})
-        return types
+    def column_types(self) -> Types:
+        """Return the type of each column, without those of the user's functions."""
+        return self._joined_types([measure.column_types() for measure in self.measures.values()])
 
     def finish(self, stages: Sequence[Stage]) -> list[str]:
-        types = self.column_types()
-        parts: dict[str, list[NDArray[Any]]] = {name: [] for name in types}
-        for stage, (image, measure) in zip(stages, self.measures.items(), strict=True):
-            columns: dict[str, Any] = self._labels_of(image) | measure.columns(stage)
-            for name, dtype in types.items():
-                parts[name].append(np.full(len(columns["label"]), columns.get(name, np.nan), dtype))
-        joined = {name: np.concatenate(parts.pop(name)) for name in types}
-        write_table(self.output, self.workdir, joined, measure.labels.unit)
-        return [f"{counted(len(joined['label']), 'object')} in {counted(len(stages), 'image')}"]
+        by_image: dict[str, list[Stage]] = {image: [] for image in self.measures}
+        for stage in stages:
+            by_image[str(stage.image)].append(stage)
+        types = self._joined_types([final_types(its_stages) for its_stages in by_image.values()])
+        lengths = []
+
+        def parts() -> Iterator[Columns]:
+            for image, its_stages in by_image.items():
+                for part in table_parts(its_stages):
+                    length = len(part["label"])
+                    lengths.append(length)
+                    columns: dict[str, Any] = self._labels_of(image) | part
+                    yield {name: _column(columns.get(name), length, dtype) for name, dtype in types.items()}
+
+        unit = next(iter(self.measures.values())).labels.unit
+        write_table(self.output, self.workdir, _in_larger_parts(parts()), unit)
+        return [f"{counted(sum(lengths), 'object')} in {counted(len(by_image), 'image')}"]
+
+    def _joined_types(self, of_images: list[Types]) -> Types:
+        return dict.fromkeys(self._labels_of(next(iter(self.measures))), TEXT) | common_types(of_images)
 
     def _labels_of(self, image: str) -> dict[str, Any]:
         """Return the columns that say where an image's rows come from."""
@@ -72,3 +84,24 @@ class MeasureImages(ImageByImage):
             return {"image": image}
         row, column, field = image.split("/", 2)
         return {"image": image, "well": row + column, "row": row, "column": column, "field": field}
+
+
+def _column(values: Any, length: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return an image's column, or its one value, in the table's type. A column that it lacks is empty."""
+    if dtype == TEXT and isinstance(values, np.ndarray) and values.dtype != TEXT:
+        values = np.where(np.isnan(values), "", values.astype(str))
+    nothing = "" if dtype == TEXT else np.nan
+    return np.full(length, nothing if values is None else values, dtype)
+
+
+def _in_larger_parts(parts: Iterator[Columns]) -> Iterator[Columns]:
+    """Join the rows of many small images, since each part becomes a row group of a Parquet file."""
+    waiting: list[Columns] = []
+    rows = 0
+    for part in parts:
+        if rows > _ROWS_PER_PART:
+            yield concatenate(waiting)
+            waiting, rows = [], 0
+        waiting.append(part)
+        rows += len(part["label"])
+    yield concatenate(waiting)

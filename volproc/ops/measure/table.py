@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,31 +22,56 @@ if TYPE_CHECKING:
 
 FORMAT = 1  # the version of the columns, which a Parquet file states in its metadata
 _SUFFIXES = (".parquet", ".pq", ".csv")
+PLACE_COLUMNS = ("image", "well", "row", "column", "field")  # they say which image of a collection has a row
+TEXT = np.dtype(object)
+
+Columns = dict[str, NDArray[Any]]
+Types = dict[str, np.dtype[Any]]
+
+
+def is_table_path(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() in _SUFFIXES
 
 
 def table_output(out: str | os.PathLike[str]) -> FileOutput:
     """Return the output for a table. Raise unless the suffix of `out` is that of Parquet or CSV."""
     output = FileOutput(out)
-    if Path(output.path).suffix.lower() not in _SUFFIXES:
+    if not is_table_path(output.path):
         raise InputError(f"a table is a .parquet or a .csv file, but the output is {output.path}")
     return output
 
 
 def write_table(
-    output: FileOutput, workdir: str | None, columns: Mapping[str, NDArray[Any]], unit: str | None
+    output: FileOutput,
+    workdir: str | None,
+    columns: Mapping[str, NDArray[Any]] | Iterable[Columns],
+    unit: str | None,
 ) -> None:
-    """Write the whole table. Only a Parquet file keeps the `unit` of length."""
+    """Write the whole table, which may come in parts. Only a Parquet file keeps the `unit` of length."""
     import pyarrow as pa
     from pyarrow import csv, parquet
 
-    arrays = {name: pa.array(column, _arrow_type(column.dtype)) for name, column in columns.items()}
-    table = pa.table(arrays, metadata={"volproc_format": str(FORMAT), "unit": unit or ""})
-    with output.writing(workdir) as file:
-        if _is_csv(output.path):
-            # This writes integers digit for digit, and quotes each column name.
-            csv.write_csv(table, file)
-        else:
-            parquet.write_table(table, file)
+    parts = iter([columns] if isinstance(columns, Mapping) else columns)
+    first = next(parts)
+    types = {name: _arrow_type(column.dtype) for name, column in first.items()}
+    schema = pa.schema(types, metadata={"volproc_format": str(FORMAT), "unit": unit or ""})
+    # The CSV writer writes integers digit for digit, and quotes each column name.
+    open_writer = csv.CSVWriter if _is_csv(output.path) else parquet.ParquetWriter
+    with output.writing(workdir) as file, open_writer(file, schema) as writer:
+        for part in itertools.chain([first], parts):
+            writer.write_table(pa.table([pa.array(part[name], types[name]) for name in types], schema=schema))
+
+
+def read_table(path: str, csv_types: Types) -> pd.DataFrame:
+    """Read a whole table. The types of a CSV file's columns are guessed, unless they are in `csv_types`."""
+    import pyarrow as pa
+    from pyarrow import csv, parquet
+
+    with pa.OSFile(os.fsencode(path)) as file:  # as bytes, since the path need not be UTF-8
+        if not _is_csv(path):
+            return parquet.read_table(file).to_pandas()
+        types = {name: _arrow_type(dtype) for name, dtype in csv_types.items()}
+        return csv.read_csv(file, convert_options=csv.ConvertOptions(column_types=types)).to_pandas()
 
 
 def _arrow_type(dtype: np.dtype[Any]) -> Any:
@@ -75,7 +101,10 @@ class Table(Result):
     1      9       1
     """
 
-    def __init__(self, operation: Operation, column_types: Callable[[], dict[str, np.dtype[Any]]]) -> None:
+    def __init__(
+        self, operation: Operation, column_types: Callable[[], Types], *, has_more_columns: bool = False
+    ) -> None:
+        self._has_more_columns = has_more_columns  # true if a user's function adds some in the run
         self._operation = operation
         self._column_types = column_types  # a CSV file does not keep them
 
@@ -94,16 +123,9 @@ class Table(Result):
         pandas.DataFrame
             A row for each object, sorted by time point and label.
         """
-        import pyarrow as pa
-        from pyarrow import csv, parquet
-
         self.require_finished()
         warn_if_out_of_date(self, self)
-        with pa.OSFile(os.fsencode(self.path)) as file:  # as bytes, since the path need not be UTF-8
-            if not _is_csv(self.path):
-                return parquet.read_table(file).to_pandas()
-            types = {name: _arrow_type(dtype) for name, dtype in self._column_types().items()}
-            return csv.read_csv(file, convert_options=csv.ConvertOptions(column_types=types)).to_pandas()
+        return read_table(self.path, self._column_types() if _is_csv(self.path) else {})
 
     def __repr__(self) -> str:
         return f"<Table {self.path}>"
@@ -113,6 +135,10 @@ class Table(Result):
     @property
     def operation(self) -> Operation:
         return self._operation
+
+    def planned_types(self) -> Types | None:
+        """Return the type of each column, or None if only the run can tell which columns there are."""
+        return None if self._has_more_columns else self._column_types()
 
     def identity(self) -> dict[str, Any]:
         return self._operation.output_id()
