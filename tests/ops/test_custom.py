@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from funlib.geometry import Roi
+from funlib.geometry import Coordinate, Roi
 from scipy import ndimage
 
 import volproc as vp
@@ -153,3 +153,27 @@ def test_an_output_belongs_to_exactly_one_stage(tmp_path):
     Idle(outputs=[output])
     with pytest.raises(vp.InputError, match="another stage already"):
         Idle(outputs=[output])
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect"])
+def test_a_stage_reads_padded_blocks_and_regions(tmp_path, mode):
+    class Shift(vp.Stage):
+        def setup(self):
+            def process(block):
+                padded = block.read(self.inputs[0], pad=mode)
+                block.write(self.outputs[0], block.trim(np.roll(padded, 2, axis=0)))
+                block.write(self.outputs[1], block.trim(padded[:-4, 2:-2, 2:-2]))
+                block.write(
+                    self.outputs[2],
+                    block.read(self.inputs[0], block.write_roi - Coordinate(2, 0, 0), pad=mode),
+                )
+
+            yield process
+
+    image = vp.open(IMAGE)
+    stage = Shift(
+        inputs=[image], outputs=[image.like(tmp_path / f"{n}.zarr") for n in "abc"], halo=2, block=20
+    )
+    vp.run(stage, **QUIET)
+    for output in stage.outputs:
+        assert np.array_equal(output.read(), np.pad(IMAGE, [(2, 0), (0, 0), (0, 0)], mode)[:-2])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import ndimage
+from scipy import ndimage, signal
 
 import volproc as vp
 from tests.properties import examples
@@ -67,8 +67,56 @@ def test_a_wrong_result_fails_its_block(tmp_path, fn, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{"fn": 3}, {"block": (8, 8)}, {"halo": -1}, {"dtype": "text"}, {"kwargs": {"nope": 1}}]
+    "options",
+    [{"fn": 3}, {"block": (8, 8)}, {"halo": -1}, {"dtype": "text"}, {"kwargs": {"nope": 1}}, {"pad": "mean"}],
 )
 def test_bad_arguments_are_refused_at_the_call(tmp_path, options):
     with pytest.raises(vp.InputError):
         vp.map_blocks(IMAGE, tmp_path / "o.zarr", **{"fn": lambda x: x} | options)
+
+
+@examples(6)
+@given(
+    st.sampled_from(["constant", "edge", "reflect", "symmetric", "linear_ramp", "wrap"]),
+    st.sampled_from(["yx", "cyx", "zyx"]),
+    st.integers(4, 9),
+    st.booleans(),
+    st.randoms(),
+)
+def test_padded_blocks_equal_the_padded_whole(mode, axes, block, returns_core, chance):
+    shape = [2 if axis == "c" else chance.randint(1, 10) for axis in axes]
+    halo = [chance.randint(0, 6) for _ in axes.lstrip("c")]
+    data = np.random.default_rng(0).integers(0, 999, shape)
+    weights = np.random.default_rng(1).integers(0, 9, [1] * axes.count("c") + [2 * each + 1 for each in halo])
+
+    def convolve(part):
+        return signal.convolve(part, weights, "valid" if returns_core else "same", method="direct")
+
+    padded = np.pad(data, [(length // 2,) * 2 for length in weights.shape], mode)
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"fn": convolve, "block": block, "halo": halo, "pad": mode}
+        vp.run(result := vp.map_blocks(vp.open(data, axes=axes), f"{folder}/o.zarr", **options), **QUIET)
+        assert np.array_equal(result.read(), signal.convolve(padded, weights, "valid", method="direct"))
+
+
+def test_a_padded_crop_reaches_beyond_the_volume(tmp_path):
+    options = {"channels": 3, "dtype": "i2", "block": 16, "halo": 3, "pad": "edge"}
+    result = vp.map_blocks(IMAGE, tmp_path / "o.zarr", fn=lambda part, crop: np.mgrid[crop], **options)
+    vp.run(result, **QUIET)
+    assert np.array_equal(result.read(), np.indices(IMAGE.shape))
+
+
+def test_a_result_that_loses_half_its_halo_is_not_taken_for_a_clipped_one(tmp_path):
+    result = vp.map_blocks(
+        IMAGE, tmp_path / "o.zarr", fn=lambda part: part[1:-1, 1:-1, 1:-1], block=16, halo=2, pad="edge"
+    )
+    with pytest.raises(
+        vp.RunFailed, match=r"8 of 8 blocks(.|\n)*lose just the halo and return \(16, 16, 16\)"
+    ):
+        vp.run(result, retries=0, **QUIET)
+
+
+def test_another_padding_makes_an_output_stale(tmp_path):
+    vp.run(vp.map_blocks(IMAGE, tmp_path / "o.zarr", fn=abs, halo=1), **QUIET)
+    with pytest.raises(vp.StaleOutput, match="pad"):
+        vp.run(vp.map_blocks(IMAGE, tmp_path / "o.zarr", fn=abs, halo=1, pad="edge"), **QUIET)

@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from funlib.geometry import Roi
+from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
-from volproc.algorithms.boxes import Box, box_of, shape_of
+from volproc import checks
+from volproc.algorithms import padding
+from volproc.algorithms.boxes import Box, box_of, roi_of, shape_of
 from volproc.algorithms.casting import cast_exactly
 from volproc.errors import VolprocError
 from volproc.graph.stage import Stage
@@ -40,6 +42,8 @@ class Block:
     def __init__(self, stage: Stage, index: int) -> None:
         self._stage = stage
         self._prefetched: dict[Volume, NDArray[Any]] = {}
+        self._has_read_padded = False
+        self._has_read_clipped = False
         self.writes: list[Callable[[], object]] = []  # made after the block function has returned
         # The numbers of the chunk files that `write` stores, by position in the stage's `written_volumes`.
         self.files: dict[int, set[int]] = {}
@@ -63,7 +67,13 @@ class Block:
         """The time point, or None if the stage has only one."""
         return self.time if self._stage.grid.times > 1 else None
 
-    def read(self, volume: Volume, roi: Roi | None = None) -> NDArray[Any]:
+    @property
+    def padded_roi(self) -> Roi:
+        """The block with its whole halo, which may reach beyond the volume."""
+        halo = Coordinate(self._stage.halo)
+        return self.write_roi.grow(halo, halo)
+
+    def read(self, volume: Volume, roi: Roi | None = None, pad: str | None = None) -> NDArray[Any]:
         """Read the block with its halo from one of the stage's inputs.
 
         Parameters
@@ -73,26 +83,32 @@ class Block:
         roi : funlib.geometry.Roi, optional
             Another region to read, in voxels. It must lie within `read_roi`, unless the stage sets
             `reads_anywhere` or the volume is on another grid.
+        pad : {"constant", "edge", "reflect", "symmetric", "linear_ramp", "wrap"}, optional
+            Fill what lies beyond the volume as `numpy.pad` would. The halo is then never clipped, and `roi`
+            may reach beyond the volume. "wrap" reads the opposite side, so it needs `reads_anywhere`.
 
         Returns
         -------
         numpy.ndarray
         """
         stage = self._stage
+        shape = stage.reader(volume).meta.spatial_shape
         if roi is None:
-            if volume in self._prefetched:
-                return self._prefetched.pop(volume)
-            if stage.reader(volume).meta.spatial_shape != stage.grid.shape:
+            if shape != stage.grid.shape:
                 raise VolprocError(
                     f"{volume} is not on the grid of stage {stage.name}; say which roi to read"
                 )
-            roi = self.read_roi
-        elif stage.reads_locally(volume) and not self.read_roi.contains(roi):
-            # The input may still be in the making, and only the read ROI is sure to be finished.
-            raise VolprocError(
-                f"{roi} is outside the block's read ROI; widen the halo, or set reads_anywhere"
-            )
-        return read_region(stage.reader(volume), self.time, roi)
+            roi = self.read_roi if pad is None else self.padded_roi
+            self._has_read_clipped |= pad is None
+        if pad is None:
+            return self._read_within_volume(volume, roi)
+
+        def read(box: Box) -> NDArray[Any]:
+            return self._read_within_volume(volume, roi_of(box))
+
+        self._has_read_padded = True
+        mode = checks.one_of("pad", pad, padding.MODES)
+        return padding.read_padded(read, box_of(roi), shape, mode, stage.halo)
 
     def trim(self, data: NDArray[Any]) -> NDArray[Any]:
         """Cut the halo off an array.
@@ -100,19 +116,24 @@ class Block:
         Parameters
         ----------
         data : numpy.ndarray
-            An array that covers `read_roi`.
+            An array that covers `read_roi`. After a `read` with `pad`, one that covers the whole halo, or
+            one that has lost it already, as in a valid convolution.
 
         Returns
         -------
         numpy.ndarray
             The part that covers `write_roi`.
         """
-        shape = tuple(self.read_roi.shape)
-        if data.shape[-len(shape) :] != shape:
-            raise VolprocError(
-                f"an array of shape {data.shape} does not cover the block and its halo, {shape}"
-            )
-        return data[(..., *self.core)]
+        # The shape tells where the array lies. A region that was never read could match only by accident.
+        regions = [self.padded_roi, self.write_roi] if self._has_read_padded else []
+        if self._has_read_clipped or not self._has_read_padded:
+            regions.append(self.read_roi)
+        for roi in regions:
+            if data.shape[-roi.dims :] == tuple(roi.shape):
+                return data[(..., *box_of(self.write_roi - roi.begin))]
+        raise VolprocError(
+            f"an array of shape {data.shape} does not cover the block and its halo, {tuple(regions[0].shape)}"
+        )
 
     def write(self, volume: Volume, data: NDArray[Any], roi: Roi | None = None) -> None:
         """Write the block to one of the stage's outputs, once the block function has returned.
@@ -149,7 +170,19 @@ class Block:
 
     def prefetch(self, volume: Volume) -> None:
         """Read now what the block function will get from `read(volume)`."""
-        self._prefetched[volume] = self.read(volume)
+        self._prefetched[volume] = self._read_within_volume(volume, self.read_roi)
+
+    def _read_within_volume(self, volume: Volume, roi: Roi) -> NDArray[Any]:
+        stage = self._stage
+        if roi == self.read_roi:
+            if volume in self._prefetched:
+                return self._prefetched.pop(volume)
+        elif stage.reads_locally(volume) and not self.read_roi.contains(roi):
+            # The input may still be in the making, and only the read ROI is sure to be finished.
+            raise VolprocError(
+                f"{roi} is outside the block's read ROI; widen the halo, or set reads_anywhere"
+            )
+        return read_region(stage.reader(volume), self.time, roi)
 
     def _write_now(self, volume: Volume, box: Box, data: NDArray[Any]) -> None:
         """Write a box of a volume, and note which files that leaves."""

@@ -20,6 +20,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from volproc import checks
+from volproc.algorithms import padding
+from volproc.algorithms.boxes import box_of
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.replay import as_begun
@@ -49,6 +51,7 @@ def map_blocks(
     needs: str = "cpu",
     version: object = None,
     storage: Storage | None = None,
+    pad: str | None = None,
 ) -> Volume:
     """Apply a function to each block with its halo, and store the results without the halos.
 
@@ -86,6 +89,10 @@ def map_blocks(
         stale when you change `version`, and no longer when you edit `fn`.
     storage : Storage, optional
         The format, chunks, shards and codec of the output.
+    pad : {"constant", "edge", "reflect", "symmetric", "linear_ramp", "wrap"}, optional
+        Fill the halo beyond the border of the volume as `numpy.pad` would, instead of clipping it. `fn` may
+        then return just the block without its halo, as a valid convolution does. `crop` reaches beyond the
+        volume too, so it may start below 0.
 
     Returns
     -------
@@ -117,6 +124,7 @@ def map_blocks(
         mask=None if mask is None else open_ids(mask),
         needs=needs,
         version=version,
+        pad=None if pad is None else checks.one_of("pad", pad, padding.MODES),
     )
     return operation.result()
 
@@ -144,6 +152,7 @@ class MapBlocks(VolumeOperation):
         mask: Volume | None,
         needs: str,
         version: object,
+        pad: str | None,
     ) -> None:
         # List every volume that is read, so that a run makes it first, and never overwrites it.
         super().__init__(out, storage, {"source": source, "mask": mask, **function.inputs()})
@@ -156,6 +165,7 @@ class MapBlocks(VolumeOperation):
         self.mask = mask
         self.needs = needs
         self.version = version
+        self.pad = pad
 
     def grid(self) -> Grid:
         """Return the blocks: of the user's size, or of a default that suits the source and the output."""
@@ -187,6 +197,8 @@ class MapStage(Stage):
         )
         self.function = operation.function
         self.version = operation.version
+        self.pad = operation.pad
+        self.reads_anywhere = self.pad == "wrap"  # it reads the opposite side of the volume
         self.mask = None if operation.mask is None else Mask(operation.mask, operation.source)
         # Reading the next block in advance is wasted if the mask then turns out to exclude it.
         self.reads_ahead = self.mask is None
@@ -197,7 +209,10 @@ class MapStage(Stage):
         If any of it changes, the output is stale. Whatever is left out here can change without notice.
         """
         mask = None if self.mask is None else self.mask.volume
-        return self.function.recipe(self.version) | {"mask": mask}
+        recipe = self.function.recipe(self.version) | {"mask": mask}
+        if self.pad is not None:  # an option that was added later is left out while it is unused
+            recipe["pad"] = self.pad
+        return recipe
 
     def prepare(self) -> None:
         """On the driver, before the first block: create the output, and find the blocks inside the mask."""
@@ -218,8 +233,10 @@ class MapStage(Stage):
         inside = None if self.mask is None else self.mask.read(block.time, block.write_roi)
         if inside is not None and not inside.any():  # only if the mask was too large for `prepare` to survey
             return
-        with_halo = block.read(self.inputs[0])
-        result = block.trim(self.function(with_halo, block.crop, block.time_if_any))
+        with_halo = block.read(self.inputs[0], pad=self.pad)
+        crop = block.crop if self.pad is None else box_of(block.padded_roi)
+        core = None if self.pad is None else tuple(block.write_roi.shape)
+        result = block.trim(self.function(with_halo, crop, block.time_if_any, core))
         if inside is not None:
             result = np.where(inside, result, result.dtype.type(0))
         block.write(self.outputs[0], result)

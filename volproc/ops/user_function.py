@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ _TIME_ADVICE = (
 
 
 class UserFunction:
-    """A user's function from an array to an array, with its keyword arguments.
+    """A user's function of an array, with its keyword arguments.
 
     If the function has a parameter `crop`, it is also given the box of the volume that the array covers.
     If it has a parameter `time` without a default, it is given the time point.
@@ -52,30 +53,30 @@ class UserFunction:
         except TypeError as error:
             raise InputError(f"{role} cannot be called with a block and {self.kwargs}: {error}") from None
 
-    def __call__(self, data: NDArray[Any], crop: Box, time: int | None = None) -> NDArray[Any]:
-        """Call the function, and return its result. Raise unless that has the spatial shape of `crop`.
+    def __call__(
+        self, data: NDArray[Any], crop: Box, time: int | None = None, core: tuple[int, ...] | None = None
+    ) -> NDArray[Any]:
+        """Call the function, and return its array. Raise unless that has the spatial shape of `crop`.
 
-        `time` is None if the volume has no time axis.
+        `time` is None if the volume has no time axis. `core` is another shape that the array may have.
         """
-        try:
-            return self._checked_call(data, crop, time or 0)
-        except (ValueError, IndexError, VolprocError) as error:
-            if time is None or self._takes_time or not self._takes_crop:
-                raise
-            raise VolprocError(f"{type(error).__name__}: {error}. {_TIME_ADVICE}") from error
+        with self._advising_on_time(time):
+            returned = self.call(data, crop, time or 0)
+            if returned is None or isinstance(returned, tuple):
+                kind = type(returned).__name__
+                raise VolprocError(f"{self.role} returned a {kind}, but must return one array")
+            result = np.asarray(returned)
+            if {shape_of(crop), core}.isdisjoint((result.shape, result.shape[1:])):  # channels may come first
+                or_core = "" if core is None else f", or lose just the halo and return {core}"
+                raise VolprocError(
+                    f"{self.role} returned shape {result.shape} for a block of shape {data.shape}; "
+                    f"it must keep the spatial shape, halo included{or_core}"
+                )
+            return result
 
-    def _checked_call(self, data: NDArray[Any], crop: Box, time: int) -> NDArray[Any]:
-        returned = self.function(data, **self._keywords(crop, time))
-        if returned is None or isinstance(returned, tuple):
-            raise VolprocError(f"{self.role} returned a {type(returned).__name__}, but must return one array")
-        result = np.asarray(returned)
-        spatial_shape = shape_of(crop)
-        if spatial_shape not in (result.shape, result.shape[1:]):  # a channel axis may come first
-            raise VolprocError(
-                f"{self.role} returned shape {result.shape} for a block of shape {data.shape}; "
-                "it must keep the spatial shape, halo included"
-            )
-        return result
+    def call(self, data: NDArray[Any], crop: Box, time: int) -> Any:
+        """Call the function, and return whatever it does."""
+        return self.function(data, **self._keywords(crop, time))
 
     def recipe(self, version: object = None) -> dict[str, Any]:
         """Return the function's part of a stage's recipe.
@@ -91,6 +92,15 @@ class UserFunction:
         """Return the volumes among the keyword arguments, named as inputs of an operation."""
         volumes = _volumes_in(self.kwargs, seen=set())
         return {f"{KWARGS_PREFIX}{number} of {self.role}": volume for number, volume in enumerate(volumes, 1)}
+
+    @contextmanager
+    def _advising_on_time(self, time: int | None) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, IndexError, VolprocError) as error:
+            if time is None or self._takes_time or not self._takes_crop:
+                raise
+            raise VolprocError(f"{type(error).__name__}: {error}. {_TIME_ADVICE}") from error
 
     def _keywords(self, crop: Box, time: int) -> dict[str, Any]:
         keywords = dict(self.kwargs)
