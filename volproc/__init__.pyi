@@ -1,5 +1,6 @@
 # The public names. lazy_loader reads this file at run time, and type checkers and editors read it too.
 
+from .engine.daisy_tasks.operation import from_daisy as from_daisy
 from .engine.plan import plan as plan
 from .engine.run import run as run
 from .errors import InputError as InputError

@@ -32,6 +32,8 @@ from volproc.engine import network
 from volproc.launch.processes import python_command, spawn
 
 if TYPE_CHECKING:
+    from funlib.geometry import Roi
+
     from volproc.engine.relay import Relay
     from volproc.graph.grid import Grid
 
@@ -118,6 +120,55 @@ def _build_task(described: dict[str, Any]) -> Any:
         timeout=described["timeout"] or math.inf,  # None would mean ten minutes
         skip_mask=skipped.reshape(described["counts"]),
     )
+
+
+# The tasks that users have written for daisy.
+
+
+def user_pipeline(given: Any) -> tuple[list[Any], list[tuple[Any, Any]]]:
+    """Return the `given` tasks with those upstream of them, and the edges from earlier to later tasks.
+
+    Raise `TypeError` unless `given` is a task, a list of them, or a pipeline.
+    """
+    from daisy import _daisy, _task
+
+    edges = []
+    tasks = list(given) if isinstance(given, list | tuple) else [given]
+    if isinstance(given, _daisy.Pipeline):
+        tasks = given.tasks
+        edges = given.edges
+    if not all(isinstance(task, _daisy.Task) for task in tasks):
+        raise TypeError(given)
+    # daisy has no public way to a task's `upstream_tasks`, and follows them only from a list.
+    pipeline = _task._to_pipeline(tasks)
+    return pipeline.tasks, [*edges, *pipeline.edges]
+
+
+def takes_block(process_function: Any) -> bool:
+    """Return whether daisy calls a function with each block. It calls any other once, to start a worker."""
+    from daisy import _task
+
+    return _task._block_fn_arity(process_function) > 0
+
+
+def user_block(task_id: str, total: Roi, read: Roi, write: Roi, *, shrink: bool) -> Any:
+    """Return the `daisy.Block` with these ROIs. With `shrink`, both lose what `read` has outside `total`."""
+    from daisy import v2 as daisy
+
+    block = daisy.Block(total, read, write, task_id)
+    if shrink and not total.contains(read):
+        inside = read.intersect(total)
+        shrunk = write.grow(read.begin - inside.begin, inside.end - read.end)
+        block = daisy.Block(total, inside, shrunk, task_id, block.block_id[1])  # it keeps its id
+    block.status = daisy.BlockStatus.PROCESSING
+    return block
+
+
+def is_marked_failed(block: Any) -> bool:
+    """Return whether a process function has set the status of its block to a failure."""
+    from daisy import v2 as daisy
+
+    return block.status not in (daisy.BlockStatus.PROCESSING, daisy.BlockStatus.SUCCESS)
 
 
 # The worker's side.

@@ -12,6 +12,7 @@ from typing import Any
 from volproc.errors import InputError
 from volproc.graph import run_state
 from volproc.graph.result import Producer, Result
+from volproc.storage.fs import paths
 from volproc.storage.meta import Meta
 from volproc.storage.reader import Reader
 from volproc.storage.readers import formats
@@ -24,7 +25,7 @@ VolumeOutput = ImageOutput | AddedLevels
 class InputOrigin:
     """An image that is stored already, or an array in memory."""
 
-    operation = None
+    operation: Producer | None = None
     output = None
     # If true, the voxels of local files stay out of the identity, and only the check of the files sees edits.
     counts_by_files = False
@@ -81,18 +82,39 @@ class InputOrigin:
             if reader.stored_axes != meta.axes:
                 identity["read as"] = reader.stored_axes
             return identity
-        identity = {
-            "shape": meta.shape,
-            "dtype": meta.dtype.name,
-            "axes": meta.axes,
-            "voxel_size": meta.voxel_size,
-            "translation": meta.translation,
-            "unit": meta.unit,
-        }
+        identity = _described(meta)
         if self.counts_by_files and self.path is not None and "://" not in self.path:
             _, name_in_file = formats.split(self.path) or (None, "")
             return identity | {"read as": reader.stored_axes, "image in file": name_in_file}
         return identity | {"content": reader.identity()}
+
+
+class FilledOrigin(InputOrigin):
+    """An image that exists already, and whose voxels the user's code writes during `operation`.
+
+    Its content is not known when a run is planned. So it counts by the id of that operation, and once that
+    is finished, by its files.
+    """
+
+    operation: Producer
+
+    def __init__(self, stored: InputOrigin, operation: Producer) -> None:
+        super().__init__(stored._readers)
+        self.operation = operation
+
+    def identity(self, level: int) -> dict[str, Any]:
+        # The path tells apart the images that one operation fills.
+        place = {"path": paths.relative(str(self.path), self.operation.path), "level": level}
+        return _described(self._readers[level].meta) | self.operation.output_id() | place
+
+    def identity_is_exact(self, level: int) -> bool:
+        return False
+
+    def output_id(self, level: int) -> dict[str, Any] | None:
+        return self.operation.output_id()
+
+    def changed(self) -> bool:
+        return not self.operation.is_finished()
 
 
 class OutputOrigin:
@@ -171,3 +193,14 @@ class OutputOrigin:
 
 
 Origin = InputOrigin | OutputOrigin
+
+
+def _described(meta: Meta) -> dict[str, Any]:
+    return {
+        "shape": meta.shape,
+        "dtype": meta.dtype.name,
+        "axes": meta.axes,
+        "voxel_size": meta.voxel_size,
+        "translation": meta.translation,
+        "unit": meta.unit,
+    }

@@ -71,6 +71,8 @@ class Stage(ABC):
     may_use_gpu = True
     # True if one block can keep many cores busy. If there are few blocks, local workers get more threads.
     uses_threads = False
+    # True if a block does all its work in a deferred write, as code that stores its own results must.
+    computes_while_writing = False
 
     # The image that it reads, if its operation has a stage for each image of a collection.
     image: str | None = None

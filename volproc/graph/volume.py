@@ -17,7 +17,7 @@ from volproc.errors import InputError
 from volproc.graph.grid import default_block
 from volproc.graph.indexing import split_index
 from volproc.graph.lineage.reading import warn_if_out_of_date
-from volproc.graph.origin import InputOrigin, Origin, OutputOrigin
+from volproc.graph.origin import FilledOrigin, InputOrigin, Origin, OutputOrigin
 from volproc.graph.replay import reopenable
 from volproc.graph.result import Producer, Result
 from volproc.graph.view import View, ViewReader
@@ -332,6 +332,7 @@ def open(
     unit: str | None = None,
     labels: bool | None = None,
     pattern: str | None = None,
+    after: Result | None = None,
 ) -> Volume:
     """Open a volume without reading its voxels.
 
@@ -359,6 +360,9 @@ def open(
         Whether the values are object ids. If they are, a picture with a palette gives its indices.
     pattern : str, optional
         For a folder of blocks: a regular expression that finds each block's position in its name.
+    after : result of `vp.from_daisy`, optional
+        What fills this array, which must exist already. Operations on the volume wait until that is
+        finished, and are stale once it has been redone.
 
     Returns
     -------
@@ -388,6 +392,8 @@ def open(
             source, axes=axes, pattern=pattern, recalibrated=recalibrated, labels=bool(labels)
         )
         volume = Volume(InputOrigin(readers))
+    if after is not None:
+        volume = _filled_by(after, volume)
 
     level = checks.whole("level", level)
     if level > 0:
@@ -420,6 +426,14 @@ def open_ids(source: Any) -> Volume:
     if isinstance(source, str | os.PathLike):
         return Volume(InputOrigin(open_levels(source, labels=True)))
     return open(source)
+
+
+def _filled_by(result: Result, volume: Volume) -> Volume:
+    if not isinstance(result, Result) or result.operation is None:
+        raise InputError(f"after= takes what vp.from_daisy returns, not {result!r}")
+    if type(volume.origin) is not InputOrigin or volume.path is None:
+        raise InputError(f"after= needs the path of a stored array that {result} fills, not {volume!r}")
+    return Volume(FilledOrigin(volume.origin, result.operation), volume.level, volume.views)
 
 
 def derived_meta(meta: Meta, dtype: DTypeLike | None, channels: int | None, labels: bool | None) -> Meta:

@@ -59,8 +59,18 @@ def _to_dask(reader: Reader) -> Any:
     )
     empty = np.empty((0,) * len(meta.shape), meta.dtype)
     return dask.array.map_blocks(
-        partial(_read_chunk, reader), chunks=chunks, dtype=meta.dtype, meta=empty, name=f"read-{uuid.uuid4()}"
+        partial(_read_chunk, reader), chunks=chunks, dtype=meta.dtype, meta=empty, name=_name(reader)
     )
+
+
+def _name(reader: Reader) -> str:
+    """Return the name of a dask array. It goes into the recipe of any function that captures the array."""
+    from dask.base import tokenize
+
+    manifest = reader.manifest()
+    if manifest is None:  # nothing cheap says whether the voxels are the same as last time
+        return f"read-{uuid.uuid4()}"
+    return f"read-{tokenize(reader, manifest.identity())}"
 
 
 def _read_chunk(reader: Reader, block_info: Any) -> NDArray[Any]:

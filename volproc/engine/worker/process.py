@@ -205,7 +205,8 @@ class Worker:
         if not attempt.begin():
             return
         # A block that has ended one worker may end this one too, and should take no other block with it.
-        works_alone = attempt.has_lost_a_worker
+        # And a worker that took its next block during a long write would keep that block from the others.
+        works_alone = attempt.has_lost_a_worker or attempt.context.stage.computes_while_writing
         if works_alone:
             with self._writing:
                 pass  # wait until the block before is recorded

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from volproc.errors import InputError
-from volproc.graph.origin import InputOrigin, Origin, OutputOrigin
+from volproc.graph.origin import FilledOrigin, InputOrigin, Origin, OutputOrigin
 from volproc.graph.volume import Volume
 from volproc.storage.fs import paths
 from volproc.storage.options import Storage
@@ -36,7 +36,10 @@ def open_in_place(source: Volume, storage: Storage) -> tuple[Origin, AddedLevels
         raise InputError(f"levels cannot be added to {source}, which has a negative scale; {_REMEDY}")
     is_bare_array = reader.path == reader.location
     added = _output_for_levels(str(reader.path), reader, storage, is_bare_array=is_bare_array)
-    return _open_own_levels(reader, added), added
+    own_levels = _open_own_levels(reader, added)
+    if isinstance(origin, FilledOrigin):
+        own_levels = FilledOrigin(own_levels, origin.operation)
+    return own_levels, added
 
 
 def _check_is_whole_image(source: Volume) -> None:
