@@ -10,7 +10,7 @@ import volproc as vp
 from volproc import compat
 
 NEED_CELLPOSE = {"Cellpose", "flows", "distributed_eval", "process_block"}
-MADE_BY_VOLPROC = (vp.Volume, vp.Collection, vp.Table)  # users never call these classes
+MADE_BY_VOLPROC = (vp.Volume, vp.Collection, vp.Table, vp.Meshes)  # users never call these classes
 
 
 def public_objects():

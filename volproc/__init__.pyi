@@ -21,6 +21,8 @@ from .ops.custom import Stage as Stage
 from .ops.map_blocks import map_blocks as map_blocks
 from .ops.measure.operation import measure as measure
 from .ops.measure.table import Table as Table
+from .ops.mesh.operation import mesh as mesh
+from .ops.mesh.result import Meshes as Meshes
 from .ops.pyramid.operation import pyramid as pyramid
 from .ops.resample.operation import resample as resample
 from .ops.segment.flows.model import FollowFlows as FollowFlows

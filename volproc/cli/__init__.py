@@ -28,6 +28,7 @@ COMMANDS = {
     "audit": "checks",
     "measure": "operations",
     "select": "operations",
+    "mesh": "operations",
     "stitch": "operations",
     "convert": "operations",
     "pyramid": "operations",

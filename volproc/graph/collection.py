@@ -35,7 +35,7 @@ class Collection(Mapping[str, Volume]):
 
     def __init__(self, images: Mapping[str, Volume | str], place: str | None, plate: Plate | None) -> None:
         # What follows is for volproc's own operations.
-        self.volumes = {name: image for name, image in images.items() if isinstance(image, Volume)}
+        self.volumes = {name: image for name, image in images.items() if not isinstance(image, str)}
         self.failures = {name: why for name, why in images.items() if isinstance(why, str)}
         self.place = place  # the plate, container or folder that holds the images
         self.plate = plate

@@ -7,13 +7,14 @@ Both kinds have the same members: `path`, `operation`, `output`, and the methods
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from volproc.errors import InputError
 from volproc.graph import run_state
 from volproc.graph.result import Producer, Result
 from volproc.storage.fs import paths
 from volproc.storage.meta import Meta
+from volproc.storage.ome_tiff import OmeTiffOutput
 from volproc.storage.reader import Reader
 from volproc.storage.readers import formats
 from volproc.storage.zarr_n5.added_levels import AddedLevels
@@ -136,14 +137,14 @@ class OutputOrigin:
 
     def __init__(
         self,
-        output: VolumeOutput,
+        output: VolumeOutput | OmeTiffOutput,
         plan_levels: Callable[[], Sequence[Meta]],
         operation: Producer | None = None,
         *,
         base: Origin | None = None,
         template: Result | None = None,
     ) -> None:
-        self.output = output
+        self.output = cast(VolumeOutput, output)  # no stage writes to an OME-TIFF, so it is only opened
         self.path = output.path
         self.plan_levels = plan_levels
         self.base = base

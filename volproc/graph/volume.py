@@ -130,11 +130,7 @@ class Volume(Result):
         list of tuple of slice
             For each object in the order of the ids, one slice for each axis.
         """
-        reader = self._finished_reader()
-        is_cropped = any(view.roi is not None or view.time is not None for view in self.views)
-        table = None
-        if self.path and reader.level == 0 and not is_cropped:
-            table = ImageOutput.at(self.path).read_table("boxes")
+        table = self.stored_boxes()
         if table is None:
             raise InputError(
                 f"{self} has no stored boxes: only the whole of level 0 of a result of vp.segment or "
@@ -219,6 +215,14 @@ class Volume(Result):
                 meta = view.meta(meta)
             self._seen_meta = (stored, meta)
         return self._seen_meta[1]
+
+    def stored_boxes(self) -> NDArray[Any] | None:
+        """Return the start and stop of each object of finished labels, or None if they are not stored."""
+        reader = self._finished_reader()
+        is_cropped = any(view.roi is not None or view.time is not None for view in self.views)
+        if not self.path or reader.level > 0 or is_cropped:
+            return None
+        return ImageOutput.at(self.path).read_table("boxes")
 
     def reader(self) -> Reader:
         """Return a reader, whether or not the volume is finished."""

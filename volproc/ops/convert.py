@@ -5,6 +5,8 @@ Usually one stage does this: `CopyStage`, in blocks that are made of whole chunk
 That is impossible if the source is stored in slices so large that a slab of them does not fit in a block.
 `SplitStage` then runs first. It reads a few whole slices at a time, and stores them in the work folder, cut
 to the width of a block. `CopyStage` reads from this intermediate store.
+
+`to_ome_tiff` has the stages for an OME-TIFF.
 """
 
 from __future__ import annotations
@@ -23,8 +25,10 @@ from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, open
 from volproc.ops.each_image import for_each_image
+from volproc.ops.to_ome_tiff import ConvertToTiff
 from volproc.ops.volume_operation import VolumeOperation
 from volproc.storage.meta import Meta
+from volproc.storage.ome_tiff import is_ome_tiff
 from volproc.storage.options import Storage
 
 Shape = tuple[int, ...]
@@ -45,22 +49,23 @@ def convert(
     block: checks.PerAxis | None = None,
     storage: Storage | None = None,
 ) -> Volume:
-    """Copy a volume, with its calibration and channels, to OME-Zarr, Zarr or N5.
+    """Copy a volume, with its calibration and channels, to OME-Zarr, Zarr, N5 or OME-TIFF.
 
-    Only one level is copied. Use `vp.pyramid` to make coarser ones.
+    Only one level is copied. Use `vp.pyramid` to make coarser ones. An OME-TIFF gets them by itself.
 
     Parameters
     ----------
     source : path, array or Volume
         The volume to copy: anything that `vp.open` takes.
     out : path
-        Where to write the copy.
+        Where to write the copy. A name that ends in .ome.tif gives a tiled, pyramidal OME-TIFF.
     block : int or sequence of int, optional
         The spatial voxels that a worker copies at a time. It must be a multiple of any chunks or shards in
         `storage`. By default it is made of whole chunks or slices of the source. If it is smaller than
         those, they are first cut up into an intermediate store, so that each is decoded only once.
+        For an OME-TIFF, it is rounded up to a multiple of 512 along y and x.
     storage : Storage, optional
-        The format, chunks, shards and codec of the copy.
+        The format, chunks, shards and codec of the copy, unless it is an OME-TIFF.
 
     Returns
     -------
@@ -80,6 +85,8 @@ def convert(
     source = open(source)
     if block is not None:
         block = checks.per_axis("block", block, source.meta.spatial_axes, source, minimum=1)
+    if is_ome_tiff(out):
+        return ConvertToTiff(source, out, storage, block).result()
     return Convert(source, out, storage, block).result()
 
 
@@ -92,7 +99,7 @@ class Convert(VolumeOperation):
         self, source: Volume, out: str | os.PathLike[str], storage: Storage | None, block: Shape | None
     ) -> None:
         super().__init__(out, storage, {"source": source})
-        self.source = _calibrate_like_image(source, self.output.image_levels() or [])
+        self.source = calibrate_like_image(source, self.output.image_levels() or [])
         self.inputs["source"] = self.source
         self.block = block
 
@@ -184,7 +191,7 @@ class CopyStage(Stage):
         yield copy
 
 
-def _calibrate_like_image(source: Volume, image: list[Meta]) -> Volume:
+def calibrate_like_image(source: Volume, image: list[Meta]) -> Volume:
     """Give labels that have no calibration that of the level of their `image` with the same shape.
 
     Labels from a plain file or an array would otherwise lie beside their image, and not on it.

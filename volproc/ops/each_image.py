@@ -25,14 +25,17 @@ _OTHER_VOLUMES = ("mask", "intensity", "like", "parents")  # the arguments that 
 _VOLUMES_OF_IDS = ("mask", "parents")
 
 
-def for_each_image(function: Function | None = None, *, combine: Combine | None = None) -> Any:
+def for_each_image(
+    function: Function | None = None, *, combine: Combine | None = None, writes_images: bool = True
+) -> Any:
     """Let an operation `function(source, out, *, options)` take a collection or a plate as its source.
 
     It is then called for each image, and returns a collection. Collections among its options are matched by
     name. With `combine`, all images have the same `out`, and that function makes their one result.
+    Without `writes_images`, each result is a plain folder, and never a field of a plate.
     """
     if function is None:
-        return functools.partial(for_each_image, combine=combine)
+        return functools.partial(for_each_image, combine=combine, writes_images=writes_images)
     signature = inspect.signature(function)
     source_name = next(iter(signature.parameters))
 
@@ -48,7 +51,7 @@ def for_each_image(function: Function | None = None, *, combine: Combine | None 
             if options.get(name) is not None:
                 options[name] = _opened(options[name], source, holds_ids=name in _VOLUMES_OF_IDS)
         if combine is None:
-            return _to_collection(function, source, out, options)
+            return _to_collection(function, source, out, options, writes_images)
         # Other decorators would look at the one output once for each image.
         plain = inspect.unwrap(function)
         results, failures = _call_for_each(plain, source, lambda name, volume: out, options)
@@ -57,8 +60,10 @@ def for_each_image(function: Function | None = None, *, combine: Combine | None 
     return cast(Function, operation)
 
 
-def _to_collection(function: Callable[..., Volume], source: Collection, out: Any, options: Any) -> Collection:
-    output = CollectionOutput(out, options.get("storage"), source.place, source.plate)
+def _to_collection(
+    function: Callable[..., Volume], source: Collection, out: Any, options: Any, writes_images: bool
+) -> Collection:
+    output = CollectionOutput(out, options.get("storage"), source.place, source.plate, writes_images)
     output.check([] if source.place is None else [source.place])
 
     def out_of(name: str, volume: Volume) -> str | None:

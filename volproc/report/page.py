@@ -143,7 +143,7 @@ def _stages(location: Location, db: str | None) -> list[dict[str, Any]]:
 
 def _slices(location: Location, load_plan: PlanLoader, missing: list[str]) -> dict[str, str] | None:
     """Return pictures of a volume. Labels are drawn over the image that they were made from."""
-    if location.in_place or os.path.isfile(location.path):
+    if location.in_place or os.path.isfile(location.path) or location.manifest.operation == "mesh":
         return None
     volume = open(location.path)
     boxes = ImageOutput.at(location.path).read_table("boxes")

@@ -12,8 +12,10 @@ from typing import IO, Any
 
 from volproc.errors import InputError
 from volproc.storage.fs import paths
-from volproc.storage.fs.atomic import file_digest, read_json, replacing, write_json
+from volproc.storage.fs.atomic import file_digest, read_json, remove_temporaries, replacing, write_json
 from volproc.storage.manifest import Manifest
+
+_LARGE_FILE_BYTES = 2**26
 
 
 class Output(ABC):
@@ -111,26 +113,30 @@ class FileOutput(Output):
 
     def write_manifest(self, manifest: Manifest, workdir: str | None = None) -> None:
         manifest_path = self._manifest_path(workdir)
-        digest = None
+        stored = read_json(manifest_path)
+        content: dict[str, Any] = {"digest": None}
         if manifest.complete or (manifest.void and os.path.isfile(self.path)):
-            digest = file_digest(self.path)
-        elif self._matches_digest(read_json(manifest_path)):
+            content = _content_of(self.path, stored)
+        elif self._matches_digest(stored):
             # The old file cannot be marked as out of date, so it would pass for the new result.
             Path(self.path).unlink()
         Path(self.path).parent.mkdir(parents=True, exist_ok=True)
-        write_json(manifest_path, manifest.to_json() | {"digest": digest})
+        manifest_path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(manifest_path, manifest.to_json() | content)
 
     @contextmanager
     def writing(self, workdir: str | None) -> Iterator[IO[bytes]]:
         """Open the file. Its digest is stored before it appears, so it is known as ours after a kill."""
         manifest_path = self._manifest_path(workdir)
+        remove_temporaries(Path(self.path))
         with replacing(Path(self.path)) as file:
             yield file
             file.flush()
+            os.fsync(file.fileno())  # on a network file system, this settles the file's time
             stored = read_json(manifest_path)
             if self.exists() and not self._matches_digest(stored):
                 raise InputError(f"{self.path} was put there during the run; move it away, and run again")
-            write_json(manifest_path, stored | {"digest": file_digest(file.name)})
+            write_json(manifest_path, stored | _content_of(file.name, None))
 
     def exists(self) -> bool:
         return os.path.lexists(self.path)
@@ -154,4 +160,14 @@ class FileOutput(Output):
         """Return whether the file is the one that the `stored` manifest describes."""
         if not stored or not os.path.isfile(self.path):
             return False
-        return file_digest(self.path) == stored.get("digest")
+        return _content_of(self.path, stored)["digest"] == stored.get("digest")
+
+
+def _content_of(path: str, stored: Any) -> dict[str, Any]:
+    """Return what a manifest says of a file. A large one is not read if it has the `stored` size and time."""
+    status = os.stat(path)
+    if status.st_size < _LARGE_FILE_BYTES:
+        return {"digest": file_digest(path)}
+    stamp = [status.st_size, status.st_mtime_ns]
+    is_unchanged = stored and stored.get("stamp") == stamp
+    return {"digest": stored["digest"] if is_unchanged else file_digest(path), "stamp": stamp}

@@ -21,9 +21,10 @@ from volproc.cli.running import Runner, run_options
 def convert(
     source: str, out: str, each: bool, opening: dict[str, Any], runner: Runner, **options: Any
 ) -> None:
-    """Copy IN to OUT, as OME-Zarr, Zarr or N5.
+    """Copy IN to OUT, as OME-Zarr, Zarr, N5 or OME-TIFF.
 
     IN is a store, a file, a folder of 2D slices or 3D parts, or a glob in quotes.
+    An OUT that ends in .ome.tif gets tiles and levels, for Fiji and QuPath.
     """
     import volproc as vp
 

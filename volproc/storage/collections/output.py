@@ -8,6 +8,7 @@ from pathlib import Path
 
 from volproc.errors import InputError
 from volproc.storage.fs import paths
+from volproc.storage.ome_tiff import is_ome_tiff
 from volproc.storage.options import Storage
 from volproc.storage.zarr_n5 import containers, nodes, plates
 from volproc.storage.zarr_n5.image_output import ImageOutput
@@ -26,6 +27,8 @@ class CollectionOutput:
         operation adds to each image in place.
     source_place, plate
         The place that holds the source images, and their layout if they are a plate.
+    holds_images
+        False if the outputs are no images, but plain folders in `out`.
 
     Attributes
     ----------
@@ -43,6 +46,7 @@ class CollectionOutput:
         storage: Storage | None,
         source_place: str | None,
         plate: Plate | None,
+        holds_images: bool = True,
     ) -> None:
         if not isinstance(out, str | os.PathLike | None):
             raise InputError(f"the output must be a path or a URL, not {type(out).__name__}")
@@ -67,6 +71,10 @@ class CollectionOutput:
         format = getattr(storage, "format", None)
         if "{name}" in text:
             self._template = self.path
+        elif is_ome_tiff(text):
+            raise InputError("an OME-TIFF takes one image, not many; name the outputs DIR/{name}.ome.tif")
+        elif not holds_images:
+            self._template = f"{self.path}/{{name}}"
         elif plate is not None and format not in _SUFFIX_OF_FORMAT:
             self._template = f"{self.path}/{{name}}"
             self._is_plate = True

@@ -46,6 +46,13 @@ def is_temporary(name: str) -> bool:
     return _TEMPORARY_NAME.fullmatch(name) is not None
 
 
+def remove_temporaries(path: Path) -> None:
+    """Delete what kills have left of earlier attempts at `replacing` a file. No other may be going on."""
+    for name in os.listdir(path.parent):
+        if is_temporary(name) and name.rpartition(".")[0] == f".{path.name}":
+            path.with_name(name).unlink(missing_ok=True)
+
+
 def write_bytes(path: Path, data: bytes, *, private: bool = False) -> None:
     with replacing(path, private=private) as file:
         file.write(data)

@@ -103,6 +103,12 @@ def check_safe_to_overwrite(path: str, inputs: Sequence[str]) -> None:
 
     `inputs` are the paths that the run reads.
     """
+    check_spares_others(path, inputs)
+    _check_holds_no_other_files(path)
+
+
+def check_spares_others(path: str, inputs: Sequence[str]) -> None:
+    """Raise `InputError` if an output at `path` would harm one of `inputs`, or what lies above it."""
     for source in inputs:
         _check_spares_input(path, source)
     # What lies above the output is checked both as it was named and with links followed.
@@ -110,7 +116,6 @@ def check_safe_to_overwrite(path: str, inputs: Sequence[str]) -> None:
     for place in dict.fromkeys((path, real_path)):
         for folder in paths.ancestors(place):
             _check_spares_ancestor(path, folder)
-    _check_holds_no_other_files(path)
 
 
 def _check_spares_input(path: str, source: str) -> None:

@@ -104,7 +104,10 @@ class ImageOutput(Output):
         if self.path.startswith(("http://", "https://")):
             raise InputError(f"{self.path} can only be read; write to a folder, s3:// or gs://")
         if self.path.lower().endswith(_READ_ONLY_SUFFIXES):
-            raise InputError(f"volproc writes Zarr and N5, not {self.path}; name the output NAME.ome.zarr")
+            raise InputError(
+                f"volproc writes Zarr and N5, not {self.path}; name the output NAME.ome.zarr. "
+                "vp.convert also writes NAME.ome.tif"
+            )
         paths.require_fit_for_volume(self.path)
         containers.check_safe_to_overwrite(self.path, inputs)
         if self.storage.shards is not None and self.kind != "zarr3":
