@@ -37,6 +37,7 @@ from .ops.stitch.fusion import fuse as fuse
 from .ops.stitch.layout import Layout as Layout
 from .ops.stitch.opening import open_tiles as open_tiles
 from .ops.stitch.registration import register as register
+from .report.viewer.command import view as view
 from .storage.options import Storage as Storage
 
 __version__: str

@@ -39,6 +39,7 @@ COMMANDS = {
     "worker": "runs",
     "doctor": "runs",
     "report": "checks",
+    "view": "checks",
     "clean": "runs",
     "demo": "operations",
 }

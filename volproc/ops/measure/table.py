@@ -16,6 +16,7 @@ from volproc.graph.lineage.reading import warn_if_out_of_date
 from volproc.graph.operation import Operation
 from volproc.graph.result import Result
 from volproc.storage.output import FileOutput
+from volproc.storage.units import normalise_unit
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,6 +73,18 @@ def read_table(path: str, csv_types: Types) -> pd.DataFrame:
             return parquet.read_table(file).to_pandas()
         types = {name: _arrow_type(dtype) for name, dtype in csv_types.items()}
         return csv.read_csv(file, convert_options=csv.ConvertOptions(column_types=types)).to_pandas()
+
+
+def unit_of(path: str) -> str | None:
+    """Return the unit of length that a table's file states."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    if _is_csv(path):
+        return None
+    with pa.OSFile(os.fsencode(path)) as file:
+        metadata = parquet.read_schema(file).metadata or {}
+    return normalise_unit(metadata.get(b"unit", b"").decode()) if b"volproc_format" in metadata else None
 
 
 def _arrow_type(dtype: np.dtype[Any]) -> Any:
