@@ -20,6 +20,8 @@ NAMES = [
     "input_check",
     "agglomerate",
     "convert",
+    "objects",
+    "many_objects",
 ]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

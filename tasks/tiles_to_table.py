@@ -1,4 +1,4 @@
-"""From overlapping tiles to a table of nuclei: stitch, pyramid, mask, segment, measure.
+"""From tiles to a table and meshes of nuclei: stitch, pyramid, mask, segment, measure, select, mesh.
 
     python tasks/tiles_to_table.py TileConfiguration.txt results --diameter 12 --background 130
 
@@ -8,6 +8,7 @@ stop it at any time, and the same command continues.
 
 import argparse
 import math
+import shlex
 import sys
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def specimen(coarse, background, margin):
 
 
 def graph(given):
-    """The lazy table. Nothing is computed until `vp.run`."""
+    """The lazy table, the selected nuclei and their meshes. Nothing is computed until `vp.run`."""
     out, tiles = given.out, vp.open_tiles(given.tiles)
     layout = vp.register(tiles, out / "layout.json", channel=given.channel)
     fused = vp.fuse(tiles, out / "fused.ome.zarr", layout=layout)
@@ -46,7 +47,11 @@ def graph(given):
     nuclei = vp.segment(
         vp.open(fused, channel=given.channel), out / "nuclei.ome.zarr", model=model, mask=mask
     )
-    return vp.measure(nuclei, out / "nuclei.csv", intensity=fused)
+    table = vp.measure(nuclei, out / "nuclei.csv", intensity=fused, features=["shape"])
+    selected = vp.select(nuclei, out / "selected.ome.zarr", table=table, where=given.where)
+    if "z" not in selected.axes or "t" in selected.axes:  # meshes are of one time point, in 3D
+        return [table, selected]
+    return [table, selected, vp.mesh(selected, out / "meshes")]
 
 
 def main(argv=None):
@@ -61,12 +66,15 @@ def main(argv=None):
     model = parser.add_mutually_exclusive_group()
     model.add_argument("--threshold", type=float, help="of the watershed; by default, found inside the mask")
     model.add_argument("--cellpose", metavar="MODEL", help="a Cellpose model's name or file, in its place")
+    parser.add_argument("--where", default="not touches_border", help="a query that picks the nuclei to mesh")
     parser.add_argument("--workers", type=int, help="by default, one for each core and GPU")
     given = parser.parse_args(argv)
 
-    table = graph(given)
-    vp.run(table, workers=given.workers)
-    print(f"{len(table.read()):,} nuclei in {table.path}")
+    table, selected, *meshes = graph(given)
+    vp.run(selected, *meshes, workers=given.workers)
+    print(f"{len(table.read()):,} nuclei in {table.path}, of which {len(selected.boxes()):,} are selected")
+    paths = [str(given.out / "fused.ome.zarr"), *(result.path for result in (selected, table, *meshes))]
+    print(f"To look at them: {shlex.join(['volproc', 'view', *paths])}")
 
 
 if __name__ == "__main__":

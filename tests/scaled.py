@@ -69,11 +69,11 @@ def interrupted(*, after):
     """Press Ctrl-C in a run with `workers=0`, once `after` blocks have read their input."""
     seen, read = set(), Block.read
 
-    def counting(block, *arguments):
+    def counting(block, *arguments, **options):
         seen.add((block._stage.name, block.index))
         if len(seen) > after:
             raise KeyboardInterrupt
-        return read(block, *arguments)
+        return read(block, *arguments, **options)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Block, "read", counting)

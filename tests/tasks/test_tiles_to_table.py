@@ -28,6 +28,7 @@ def test_each_nucleus_is_counted_once_where_it_lies(tmp_path, capsys, workers):
 
     out = tmp_path / "results"
     flags = ["--diameter", "10", "--background", "130", "--threshold", "300", "--workers", str(workers)]
+    flags += ["--where", "centroid_x < 42"]
     for _ in range(2):
         tiles_to_table.main([str(tmp_path / "tiles"), str(out), *flags])
         assert f"{len(centres)} nuclei" in capsys.readouterr().out
@@ -36,5 +37,8 @@ def test_each_nucleus_is_counted_once_where_it_lies(tmp_path, capsys, workers):
     found = table[["centroid_z", "centroid_y", "centroid_x"]] - vp.Layout(out / "layout.json").positions[0]
     assert spatial.KDTree(found).query(centres)[0].max() < 0.2
     assert table.voxels.between(400, 600).all() and table.mean_intensity.between(400, 500).all()
+    left = set(table.label[table.centroid_x < 42])
+    assert len(left) == 12 and set(np.unique(vp.open(out / "selected.ome.zarr").read())) == {0, *left}
+    assert {path.name for path in (out / "meshes").glob("*:0")} == {f"{label}:0" for label in left}
     mask = vp.open(out / "mask.ome.zarr")
     assert mask.voxel_size == (4, 4, 4) and not mask[:, :, -8:].any()

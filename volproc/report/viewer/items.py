@@ -71,7 +71,7 @@ class Item:
     def name(self) -> str:
         """A name for its layer. The fields of a plate have names like "0", so they get that of the plate."""
         if self.path is None:
-            return "array"
+            return "table" if isinstance(self.content, Rows) else "array"
         parts = Path(self.path).parts
         stores = [part for part in parts[:-1] if part.lower().endswith((".zarr", ".n5"))]
         name = stores[0] if stores and parts[-1].isdecimal() else parts[-1]
