@@ -19,6 +19,7 @@ NAMES = [
     "plate",
     "input_check",
     "agglomerate",
+    "neurons",
     "convert",
     "objects",
     "many_objects",

@@ -30,6 +30,7 @@ from .ops.segment.flows.operation import flows as flows
 from .ops.segment.models.cellpose.model import Cellpose as Cellpose
 from .ops.segment.models.threshold import Threshold as Threshold
 from .ops.segment.models.watershed import Watershed as Watershed
+from .ops.segment.mutex.model import MutexWatershed as MutexWatershed
 from .ops.segment.operation import segment as segment
 from .ops.segment.preview.operation import preview as preview
 from .ops.select.operation import select as select

@@ -7,6 +7,8 @@
 3. `fragments.adjacencies` finds how the fragments of two neighbouring blocks overlap near their face.
 4. `agglomeration.agglomerate` joins the fragments of all blocks into objects, and numbers them.
 
+For affinities, `mutex` labels the blocks, finds the edges between fragments, and clusters them.
+
 The other modules check and show the result:
 
 - `seams` compares a blockwise segmentation with that of the whole volume.

@@ -10,7 +10,15 @@ from typing import Any
 import click
 
 import volproc as vp
-from volproc.cli.options import INTS, each_option, gathered, open_source, source_options, storage_options
+from volproc.cli.options import (
+    FLOATS,
+    INTS,
+    each_option,
+    gathered,
+    open_source,
+    source_options,
+    storage_options,
+)
 from volproc.cli.running import Runner, run_options
 from volproc.errors import InputError
 
@@ -59,6 +67,17 @@ def _make_follow_flows(flags: dict[str, Any]) -> Any:
     return vp.FollowFlows(**options)
 
 
+def _make_mutex_watershed(flags: dict[str, Any]) -> Any:
+    if "offsets" not in flags:
+        raise InputError('--model mutex-watershed needs --offsets, such as "1,0,0 0,1,0 0,0,1"')
+    return vp.MutexWatershed(**flags)
+
+
+def _steps(text: str) -> list[Any]:
+    """Return the steps in a text such as "1,0,0 0,1,0"."""
+    return [INTS.convert(step, None, None) for step in text.split()]
+
+
 def _make_threshold(flags: dict[str, Any]) -> Any:
     return vp.Threshold(**flags)
 
@@ -73,6 +92,7 @@ def _make_watershed(flags: dict[str, Any]) -> Any:
 MODELS = {
     "follow-flows": (_make_follow_flows, ("eval",)),
     "cellpose": (make_cellpose, ("weights", "diameter", "gpu", "method", "eval")),
+    "mutex-watershed": (_make_mutex_watershed, ("offsets", "bias", "strides")),
     "threshold": (_make_threshold, ("threshold", "connectivity")),
     "watershed": (_make_watershed, ("diameter", "threshold")),
 }
@@ -138,6 +158,9 @@ _FLAGS = (
         help="Cellpose as on the whole volume, or on each block.  [default: flows]",
     ),
     EVAL,
+    click.Option(["--offsets"], type=_steps, metavar='"Z,Y,X ..."', help="The offset of each affinity."),
+    click.Option(["--bias"], type=FLOATS, help="Added to each affinity.  [default: -0.4, or -0.7 if long]"),
+    click.Option(["--strides"], type=_steps, metavar='"Z,Y,X ..."', help="The stride of each affinity."),
     click.Option(["--block"], type=INTS, help="The block, in voxels."),
     click.Option(["--halo"], type=INTS, help="The halo, in voxels.  [default: one diameter]"),
     MASK,

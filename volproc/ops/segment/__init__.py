@@ -9,7 +9,8 @@
 
 The last three stages know only a fragment store and `merging.MergeRules`, which define the edges and the
 solver. So any stage that fills a fragment store can replace step 2, and a model can bring rules of its own.
-Cellpose does both, with the stages in `flows/`. `routes.py` picks the stages that fill the store.
+Cellpose does both in `flows/`, and the mutex watershed in `mutex/`. `routes.py` picks the stages that fill
+the store.
 
 `models/` has the models. `segmenter.Segmenter` applies mask, preprocessing and model to one block. It also
 serves `preview/` and `audit.py`, which check a segmentation before and after its run.

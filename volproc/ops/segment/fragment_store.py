@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from volproc.algorithms.boxes import Box
 from volproc.algorithms.labels import Runs
-from volproc.algorithms.segmentation.fragments import compact, fragments
+from volproc.algorithms.segmentation.fragments import Columns, compact, fragments
 from volproc.errors import VolprocError
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
@@ -48,6 +48,7 @@ class FragmentStore:
       halo's end `cut` it off. `sides` names the block's slabs.
     - In the folder "fragments", the labels of its core, run-length encoded.
     - In the folder "slabs", its labels on each slab on which it saw a fragment.
+    - In the folder "edges", if the stage calls `write_edges`, a table of the edges from its fragments.
 
     A slab reaches `overlap_width` from the face along all axes, so diagonal neighbours are linked through the
     blocks between them. They get a slab of their own only if the mask may leave such a block out.
@@ -108,6 +109,22 @@ class FragmentStore:
         """Return the `values` and `repeats` of a block's core."""
         values, repeats = _read_arrays(self._path("fragments", index), "values", "repeats")
         return values, repeats
+
+    def fragments_at(self, index: int, voxels: NDArray[Any]) -> NDArray[Any]:
+        """Return a block's fragment at each of `voxels`, which has a row for each axis of the volume."""
+        roi = self.grid.roi(index)
+        raveled = np.ravel_multi_index(tuple(voxels - np.array(roi.begin)[:, None]), roi.shape)
+        values, repeats = self.read_core(index)
+        return values[np.searchsorted(np.cumsum(repeats, dtype=np.int64), raveled, side="right")]
+
+    def write_edges(self, index: int, edges: Columns) -> None:
+        """Store a table of the edges from a block's fragments, whose other ends are not yet looked up."""
+        _write_arrays(self._path("edges", index), edges)
+
+    def read_edges(self, index: int) -> Columns:
+        """Return the columns "a", "end" and "weight" of the table that `write_edges` has stored."""
+        names = ("a", "end", "weight")
+        return dict(zip(names, _read_arrays(self._path("edges", index), *names), strict=True))
 
     def read_slab(self, index: int, direction: Direction) -> NDArray[Any]:
         """Return a block's labels on the slab that it shares with its neighbour in `direction`."""
@@ -186,10 +203,10 @@ class FragmentStore:
 
 
 def _write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    """Write arrays of counts to one file, in the format of a block record. Each is compressed by itself."""
+    """Write counts or floats to one file, in the format of a block record. Each array is compressed."""
     content: dict[str, Any] = {"layout": {}}
     for name, array in arrays.items():
-        narrow = compact(array)
+        narrow = array if array.dtype.kind == "f" else compact(array)
         content["layout"][name] = narrow.dtype.str, narrow.shape
         content[name] = np.frombuffer(zlib.compress(narrow.tobytes(), level=1), np.uint8)
     path.parent.mkdir(parents=True, exist_ok=True)

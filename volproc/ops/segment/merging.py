@@ -57,6 +57,8 @@ class MergeRules:
 
     # False in a subclass whose `edges` reads blocks that are not neighbours, and so has to wait for all.
     reads_only_neighbours: ClassVar[bool] = True
+    # False in a subclass that has no use for `merge` and `min_iou`, and joins objects of any size.
+    compares_overlaps: ClassVar[bool] = True
 
     def edges(self, store: FragmentStore, block: Block) -> list[Columns]:
         """Return tables of the edges from a block's fragments. Each edge is to be found by one block only.
@@ -137,6 +139,10 @@ def check_merge_options(rules: MergeRules, merge: Any, min_iou: Any, min_size: A
     """Check the arguments of `segment`, and return the fields of the model's `rules` that they replace."""
     if not 0 <= checks.real("min_iou", min_iou) <= 1:
         raise InputError(f"min_iou must be from 0 to 1, not {min_iou}")
+    if not rules.compares_overlaps and (merge is not None or min_iou != DEFAULT_MIN_IOU):
+        raise InputError(
+            f"merge= and min_iou= have no effect with this model, which merges by {rules.detail()}"
+        )
     return {
         "merge": rules.merge if merge is None else checks.one_of("merge", merge, ("best", "any")),
         "min_iou": float(min_iou),

@@ -67,14 +67,14 @@ def segment(
         The image to segment, in 2D or 3D. Each time point is segmented by itself.
     out : str or path
         Where to write the labels.
-    model : Cellpose, FollowFlows, Watershed, Threshold or callable
+    model : Cellpose, FollowFlows, MutexWatershed, Watershed, Threshold or callable
         What labels a block. A function gets the block with its halo, and returns integer labels.
     block : int or sequence of int, optional
         The shape of a block, in spatial voxels. By default it has about 128**3 voxels. The blocks in which
         `Cellpose` runs its network do not depend on it.
     halo : int or sequence of int, optional
         The context around each block, in spatial voxels. By default it is one diameter of an object, or 1
-        for `Threshold`. It must be given if the model is a function.
+        for `Threshold`, or for `MutexWatershed` its longest offsets and 4. A function needs it to be given.
     mask : Volume, path or array, optional
         A mask of any resolution. The output is 0 where the mask is 0, and blocks outside it are not read.
     preprocess : list, optional
@@ -146,7 +146,12 @@ class Segmentation(ModelOperation):
 
     def grid(self) -> Grid:
         """Return the grid of blocks that all stages share."""
-        return grid_for(self.segmenter.source, self.output, self._block, self.segmenter.halo)
+        segmenter = self.segmenter
+        block = self._block
+        if block is None:
+            meta = segmenter.source.meta
+            block = segmenter.model.default_block(meta, segmenter.halo, self.output.block_multiple(meta))
+        return grid_for(segmenter.source, self.output, block)
 
     def route(self) -> Route:
         """Return the way from the source to fragments. For Cellpose, it depends on how the output began."""
@@ -174,7 +179,9 @@ class Segmentation(ModelOperation):
         A user who merges a function's labels with "any" is trusted that the function allows it.
         """
         rules = self.merge_rules()
-        return rules.exact or (rules.joins_any_overlap and isinstance(self.segmenter.model, FunctionModel))
+        if rules.exact or not rules.compares_overlaps:
+            return True
+        return rules.joins_any_overlap and isinstance(self.segmenter.model, FunctionModel)
 
     def notes(self) -> list[str]:
         segmenter = self.segmenter

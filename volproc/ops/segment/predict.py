@@ -174,12 +174,14 @@ class Predict(PatchStage):
 
             def predict(block: Block) -> BlockRecord | None:
                 patch = self.read_patch(block)
-                if patch is None:
-                    return None
-                # Copies of a block's outer voxels say nothing about its diagonal neighbours.
-                return self.store.write(block, label(patch), patch.inside, diagonals=not self._repeats_border)
+                return None if patch is None else self.store_labels(block, patch, label(patch))
 
             yield predict
+
+    def store_labels(self, block: Block, patch: Patch, labels: NDArray[Any]) -> BlockRecord | None:
+        """Put the labels of a patch into the store, and return the block's record."""
+        # Copies of a block's outer voxels say nothing about its diagonal neighbours.
+        return self.store.write(block, labels, patch.inside, diagonals=not self._repeats_border)
 
 
 def choose_workers(stage: Stage, model: Model, needs: str | None) -> None:

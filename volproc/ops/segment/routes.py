@@ -3,6 +3,7 @@
 | Route | For | Stages after the statistics |
 |---|---|---|
 | `ByBlocks` | Any model, which labels each block with its halo | predict |
+| `ByAffinities` | `MutexWatershed`, which stores affinities in place of slabs | predict |
 | `ByNetwork` | Cellpose in two steps | network, (extents,) follow |
 | `ByFlows` | `FollowFlows`, whose source holds the flows | (extents,) follow |
 
@@ -34,6 +35,8 @@ from volproc.ops.segment.merging import MergeRules
 from volproc.ops.segment.models.base import LabelFunction
 from volproc.ops.segment.models.cellpose.model import Cellpose, LoadedCellpose
 from volproc.ops.segment.models.statistics import Statistics
+from volproc.ops.segment.mutex.model import MutexWatershed
+from volproc.ops.segment.mutex.stage import MutexFragments
 from volproc.ops.segment.predict import GatherStatistics, Predict, needs_own_count
 from volproc.ops.segment.segmenter import Segmenter
 from volproc.storage.manifest import Recipe
@@ -46,6 +49,8 @@ def choose_route(segmenter: Segmenter, earlier: Recipe) -> Route:
     model = segmenter.model
     if isinstance(model, FollowFlows):
         return ByFlows(segmenter)
+    if isinstance(model, MutexWatershed):
+        return ByAffinities(segmenter)
     if not isinstance(model, Cellpose):
         return ByBlocks(segmenter)
 
@@ -127,6 +132,21 @@ class ByBlocks(Route):
 
     def label_function(self, loaded: Any, folders: Folders) -> LabelFunction:
         return loaded
+
+
+class ByAffinities(ByBlocks):
+    def __init__(self, segmenter: Segmenter) -> None:
+        super().__init__(segmenter)
+        dtype = segmenter.source.dtype
+        if dtype.kind in "iu" and dtype != "uint8" and not segmenter.preprocess:
+            raise InputError(
+                f"affinities are floats or uint8, but {segmenter.source} is {dtype}; "
+                "scale it from 0 to 1 with preprocess="
+            )
+
+    def stages(self, grid: Grid, needs: str | None) -> tuple[list[Stage], FragmentStore]:
+        predict = MutexFragments(self.segmenter, grid, None, needs)
+        return [predict], predict.store
 
 
 class _ByFollowing(Route):

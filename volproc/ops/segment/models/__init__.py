@@ -8,7 +8,8 @@
 4. `load`, once in each worker. It yields the function that labels each block.
 
 The built-in models are `threshold.Threshold`, `watershed.Watershed` and `cellpose.model.Cellpose`.
-`function.FunctionModel` makes a model of a user's function. `vp.FollowFlows` is in `segment.flows`.
+`function.FunctionModel` makes a model of a user's function. `vp.FollowFlows` is in `segment.flows`, and
+`vp.MutexWatershed` in `segment.mutex`.
 
 The names of the built-in models' classes and instance attributes are a stored format. If a user's function
 captures a model, they are part of that function's recipe, so renaming one would make outputs stale.

@@ -16,10 +16,12 @@ from volproc import checks
 from volproc.algorithms.histogram import Histogram
 from volproc.algorithms.labels import renumber
 from volproc.errors import InputError
+from volproc.graph.grid import default_block
 from volproc.graph.volume import Volume
 from volproc.ops.segment.merging import MergeRules, default_overlap_width
 from volproc.ops.segment.models.patch import Patch
 from volproc.ops.segment.models.statistics import Statistics, StatisticsFunction
+from volproc.storage.meta import Meta
 
 # Returns integer labels in the patch's spatial shape. 0 is background, and ids count only within the patch.
 LabelFunction = Callable[[Patch], NDArray[Any]]
@@ -48,7 +50,7 @@ class Model(ABC):
     - `arguments` lets `preview` sweep the model's options.
     - `statistics` asks for intensities of the whole volume, such as a threshold.
     - `merge_rules` says how the labels of neighbouring blocks are joined.
-    - `memory` estimates what a block takes.
+    - `memory` estimates what a block takes, and `default_block` may choose a smaller one.
     - `gpu` and `preflight` serve networks, which need a device and weights.
 
     A model is pickled and sent to the workers. So its attributes hold only settings, and anything large is
@@ -146,6 +148,12 @@ class Model(ABC):
     def memory(self, shape: tuple[int, ...], channels: int) -> int:
         """Return an estimate of the bytes that the model takes for a patch of this spatial shape."""
         return 16 * channels * math.prod(shape)
+
+    def default_block(
+        self, meta: Meta, halo: tuple[int, ...], step: tuple[int, ...] | None
+    ) -> tuple[int, ...]:
+        """Return the block for a source with `meta`. It must be a multiple of `step`, if there is one."""
+        return default_block(meta, halo, step)
 
     def preflight(self) -> None:
         """Fetch and check what the workers will need. This runs on the driver, before anything is written."""

@@ -33,6 +33,10 @@ class Patch:
         """The number of channels."""
         return len(self.data) if self.data.ndim > len(self.crop) else 1
 
+    def by_channel(self) -> NDArray[Any]:
+        """Return the voxels with a leading channel axis, even if there is only one channel."""
+        return self.data.reshape(self.channels, *self.shape)
+
     def core_box(self, margin: Sequence[int] | None = None) -> Box:
         """Return the box of the core, grown by `margin` voxels as far as the patch reaches."""
         if self.core is None:
@@ -58,7 +62,7 @@ class Patch:
     def core_values(self) -> list[NDArray[Any]]:
         """Return, for each channel, the voxels of the core that are inside the mask."""
         core = self.core_box()
-        channels = self.data.reshape(self.channels, *self.shape)
+        channels = self.by_channel()
         if self.inside is None:
             return [channel[core] for channel in channels]
         return [channel[core][self.inside[core]] for channel in channels]
