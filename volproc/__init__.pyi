@@ -18,6 +18,7 @@ from .launch.lsf import LSF as LSF
 from .launch.slurm import Slurm as Slurm
 from .ops.convert import convert as convert
 from .ops.custom import Stage as Stage
+from .ops.detect.operation import detect as detect
 from .ops.map_blocks import map_blocks as map_blocks
 from .ops.measure.operation import measure as measure
 from .ops.measure.table import Table as Table

@@ -24,7 +24,16 @@ _RECIPE_KEYS = {
     "input 0": "source",
 }
 # A recipe holds only a digest of a long list, so the manifest repeats the ids of these inputs.
-_LISTED_INPUTS = ("tile ", "labels of ", "intensity ", "parents", "table", KWARGS_PREFIX)
+_LISTED_INPUTS = (
+    "tile ",
+    "source of ",
+    "mask of ",
+    "labels of ",
+    "intensity ",
+    "parents",
+    "table",
+    KWARGS_PREFIX,
+)
 
 
 def listed_input_ids(inputs: Mapping[str, Result]) -> dict[str, Version]:

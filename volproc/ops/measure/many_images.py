@@ -13,6 +13,7 @@ from volproc.errors import InputError
 from volproc.graph.collection import Collection
 from volproc.graph.image_by_image import ImageByImage
 from volproc.graph.stage import Stage
+from volproc.graph.volume import Volume
 from volproc.ops.measure.columns import common_types, final_types, table_parts
 from volproc.ops.measure.table import TEXT, Columns, Table, Types, write_table
 from volproc.text import counted
@@ -38,10 +39,7 @@ class MeasureImages(ImageByImage):
         self.output = next(iter(measures.values())).output
         super().__init__(self.output, measures, failures)
         self.is_plate = is_plate
-        units = {measure.labels.unit: image for image, measure in measures.items()}
-        if len(units) > 1:
-            stated = " and ".join(f"{image} has {unit or 'none'}" for unit, image in units.items())
-            raise InputError(f"a table has one unit of length, but {stated}; give unit= or voxel_size=")
+        self.unit = common_unit({image: measure.labels for image, measure in measures.items()})
 
     def stage_for(self, image: str) -> Stage:
         return self.stages_for(image)[0]
@@ -68,25 +66,37 @@ class MeasureImages(ImageByImage):
                 for part in table_parts(its_stages):
                     length = len(part["label"])
                     lengths.append(length)
-                    columns: dict[str, Any] = self._labels_of(image) | part
-                    yield {name: _column(columns.get(name), length, dtype) for name, dtype in types.items()}
+                    columns: dict[str, Any] = place_of(image, is_plate=self.is_plate) | part
+                    yield {
+                        name: filled_column(columns.get(name), length, dtype) for name, dtype in types.items()
+                    }
 
-        unit = next(iter(self.measures.values())).labels.unit
-        write_table(self.output, self.workdir, _in_larger_parts(parts()), unit)
+        write_table(self.output, self.workdir, _in_larger_parts(parts()), self.unit)
         return [f"{counted(sum(lengths), 'object')} in {counted(len(by_image), 'image')}"]
 
     def _joined_types(self, of_images: list[Types]) -> Types:
-        return dict.fromkeys(self._labels_of(next(iter(self.measures))), TEXT) | common_types(of_images)
-
-    def _labels_of(self, image: str) -> dict[str, Any]:
-        """Return the columns that say where an image's rows come from."""
-        if not self.is_plate:
-            return {"image": image}
-        row, column, field = image.split("/", 2)
-        return {"image": image, "well": row + column, "row": row, "column": column, "field": field}
+        place = place_of(next(iter(self.measures)), is_plate=self.is_plate)
+        return dict.fromkeys(place, TEXT) | common_types(of_images)
 
 
-def _column(values: Any, length: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+def common_unit(volumes: Mapping[str, Volume]) -> str | None:
+    """Return the unit of length of the images that share a table."""
+    units = {volume.unit: image for image, volume in volumes.items()}
+    if len(units) > 1:
+        stated = " and ".join(f"{image} has {unit or 'none'}" for unit, image in units.items())
+        raise InputError(f"a table has one unit of length, but {stated}; give unit= or voxel_size=")
+    return next(iter(units))
+
+
+def place_of(image: str, *, is_plate: bool) -> dict[str, Any]:
+    """Return the columns that say where an image's rows come from."""
+    if not is_plate:
+        return {"image": image}
+    row, column, field = image.split("/", 2)
+    return {"image": image, "well": row + column, "row": row, "column": column, "field": field}
+
+
+def filled_column(values: Any, length: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Return an image's column, or its one value, in the table's type. A column that it lacks is empty."""
     if dtype == TEXT and isinstance(values, np.ndarray) and values.dtype != TEXT:
         values = np.where(np.isnan(values), "", values.astype(str))
