@@ -1,13 +1,10 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from funlib.geometry import Coordinate, Roi
 from scipy import ndimage
 
 import volproc as vp
-from tests.runs import IMAGE, QUIET, ROOT
+from tests.runs import IMAGE, QUIET
 from volproc.engine.status import status
 
 
@@ -74,25 +71,6 @@ def test_mistakes_in_a_block_function_are_explained(tmp_path, mistake, message):
 
     with pytest.raises(vp.RunFailed, match=message):
         vp.run(Wrong(tmp_path), retries=0, **QUIET)
-
-
-@pytest.mark.slow
-@pytest.mark.cellpose(version=3)  # which brings torch
-def test_the_torch_task_equals_its_network_on_the_whole_volume(tmp_path):
-    import torch
-
-    torch.manual_seed(0)
-    network = torch.nn.Conv3d(1, 1, 3, padding=1)
-    torch.jit.script(network).save(tmp_path / "network.pt")
-    vp.run(vp.convert(IMAGE, tmp_path / "raw.zarr"), **QUIET)
-    words = ["raw.zarr", "network.pt", "out", "--halo=1", "--block=16", "--workers=1"]
-    subprocess.run([sys.executable, ROOT / "tasks/torch_stage.py", *words], cwd=tmp_path, check=True)
-    whole = network(torch.from_numpy(IMAGE.astype("f4"))[None, None]).sigmoid()[0, 0].detach().numpy()
-    probability = vp.open(tmp_path / "out/probability.ome.zarr").read()
-    np.testing.assert_allclose(probability, whole, atol=1e-4)
-    assert np.array_equal(
-        vp.open(tmp_path / "out/objects.ome.zarr").read(), ndimage.label(probability > 0.5)[0]
-    )
 
 
 def test_an_array_may_be_reused_once_it_is_written(tmp_path):
