@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
+import tifffile
 
 import volproc as vp
 from tests.runs import started
@@ -90,10 +91,8 @@ def test_the_blocks_of_an_unfinished_output_appear(tmp_path, show, monkeypatch):
     viewer = show(copy.path)
     [before] = viewer.scene.layers
     assert np.count_nonzero(first_chunk(before)) == 2 * 16 * 16
-    changes = queue.Queue()
-    viewer.page.shared_state.add_changed_callback(lambda: changes.put(None))
     run(copy)
-    changes.get(timeout=60)
+    viewer.follower.join(60)
     [after] = viewer.page.state.to_json()["layers"]
     assert after["source"] != before["source"]
     np.testing.assert_array_equal(first_chunk(after), voxels)
@@ -185,3 +184,44 @@ def test_a_browser_shows_image_labels_meshes_and_points_in_one_place(tmp_path, s
         assert np.argwhere(yellow).mean(0) == pytest.approx([150, 30], abs=1.5)
         space = {"layout": {"type": "3d", "orthographicProjection": True}, "projectionScale": 20}
         assert box_of(pixels(layers=layers[1:2], **space).max(-1) > 10) == pytest.approx(expected, abs=2)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
+def test_a_browser_follows_a_run_of_a_time_lapse(tmp_path, show, monkeypatch):
+    monkeypatch.setattr(server, "_REFRESH_SECONDS", 0.05)
+    copy = vp.convert(vp.open(np.ones((2, 20, 20)), axes="tyx"), tmp_path / "copy.ome.zarr", block=10)
+    with interrupted(after=2):
+        run(copy)
+    viewer = show(copy, pd.DataFrame({"t": [0, 1], "position_y": [15, 15], "position_x": [5, 15]}))
+    with browser(viewer, tmp_path / "profile") as pixels:
+        shown = pixels(crossSectionScale=0.1)
+        assert box_of(shown.min(-1) > 200) == pytest.approx([0, 0, 95, 195], abs=1)
+        assert np.argwhere(np.ptp(shown, axis=-1) > 200).mean(0) == pytest.approx([150, 50], abs=1.5)
+        run(copy)
+        viewer.follower.join(60)
+        shown = pixels(**viewer.page.state.to_json())
+        assert box_of(shown.min(-1) > 200) == pytest.approx([0, 0, 195, 195], abs=1)
+
+
+@pytest.mark.slow
+def test_one_script_goes_from_a_plate_to_a_view_of_its_bright_nuclei(tmp_path, show):
+    fields = {}
+    for name, brightness in {"B/03/0": (500, 300), "C/04/0": (300, 500)}.items():
+        voxels = np.zeros((2, 24, 24), np.uint16)
+        voxels[0, 3:8, 3:8] = voxels[0, 12:18, 12:18] = voxels[0, 21:, :4] = 900
+        voxels[1, :10], voxels[1, 10:] = brightness
+        fields[name] = tmp_path / f"{name[0]}.ome.tif"
+        tifffile.imwrite(fields[name], voxels, metadata={"axes": "CYX", "Channel": {"Name": ["DAPI", "GFP"]}})
+    run(vp.convert(vp.open_images(fields), tmp_path / "screen.ome.zarr"))
+
+    plate = vp.open_images(tmp_path / "screen.ome.zarr")
+    nuclei = vp.segment(vp.open_images(plate, channel="DAPI"), tmp_path / "n.ome.zarr", model=vp.Threshold())
+    table = vp.measure(nuclei, tmp_path / "nuclei.parquet", intensity=plate, features=["sum", "shape"])
+    where = "mean_intensity_GFP > 400 and not touches_border"
+    bright = vp.select(nuclei, tmp_path / "bright.ome.zarr", table=table, where=where)
+    run(bright, workers=2)
+    assert [field.boxes() for field in bright.values()] == [[np.s_[3:8, 3:8]], [np.s_[12:18, 12:18]]]
+    layers = show(plate["B/03/0"], bright["B/03/0"]).scene.layers
+    assert [layer["name"] for layer in layers] == ["screen DAPI", "screen GFP", "bright"]
+    assert np.count_nonzero(first_chunk(layers[2])) == 25

@@ -39,6 +39,6 @@ def test_each_nucleus_is_counted_once_where_it_lies(tmp_path, capsys, workers):
     assert table.voxels.between(400, 600).all() and table.mean_intensity.between(400, 500).all()
     left = set(table.label[table.centroid_x < 42])
     assert len(left) == 12 and set(np.unique(vp.open(out / "selected.ome.zarr").read())) == {0, *left}
-    assert {path.name for path in (out / "meshes").glob("*:0")} == {f"{label}:0" for label in left}
+    assert {int(path.name.split(":")[0]) for path in (out / "meshes").glob("*:0")} == left
     mask = vp.open(out / "mask.ome.zarr")
     assert mask.voxel_size == (4, 4, 4) and not mask[:, :, -8:].any()

@@ -94,14 +94,15 @@ class Scene:
 
         # neuroglancer's zoom counts voxels of the finest axis.
         coarsest = volume.levels()[-1].meta
-        width = max(np.multiply(meta.spatial_shape, meta.voxel_size)[-2:])
+        extent = np.multiply(meta.spatial_shape, meta.voxel_size)
+        width = extent[-2:].max()
         width = float(min(width, _WIDEST_VIEW * coarsest.voxel_size[-1]) / min(meta.voxel_size))
         layout = "4panel-alt"
         if self._is_flat:
             layout = "xy-3d" if self._has_meshes else "xy"
         zoom = {
             "crossSectionScale": width / _PANEL_PIXELS / (2 if layout == "xy" else 1),
-            "projectionScale": 1.5 * width,
+            "projectionScale": 1.5 * float(extent.max() / min(meta.voxel_size)),
         }
         shown = list(reversed(meta.spatial_axes))
         return (

@@ -49,7 +49,8 @@ class Viewer:
         self._server.viewers[token] = self.page
         route = (f"/data/{token}/[0-9]+/([^/]+)/(.*)", _SourceHandler, {"viewer": self})
         self._server.app.add_handlers(".*", [route])
-        threading.Thread(target=self._follow_runs, daemon=True).start()
+        self.follower = threading.Thread(target=self._follow_runs, daemon=True)  # ends when all is finished
+        self.follower.start()
 
     def stop(self) -> None:
         self._stopped.set()
