@@ -49,7 +49,8 @@ def score(name, affinities, truth, out, block=64):
     model = vp.MutexWatershed(OFFSETS, strides=STRIDES)
     labels = vp.segment(vp.open(affinities, axes="czyx"), out, model=model, block=block)
     vp.run(labels, workers=0, progress=False, overwrite=True)
-    found, whole = labels.read(), whole_volume(affinities)
+    found = labels.read()
+    whole = whole_volume(affinities / 255 if affinities.dtype == np.uint8 else affinities)
     known = truth != 0
     figures = (
         distance(found, whole),
@@ -61,19 +62,23 @@ def score(name, affinities, truth, out, block=64):
 
 def accuracy(scratch):
     print(f"\n{'Variation of information, bits':42}   blocks to whole   blocks to truth    whole to truth")
+    out = scratch / "out.zarr"
     truth = cells((128,) * 3, 150)
     for noise in (0.08, 0.2):
-        score(f"generated, noise {noise}", affinities_of(truth, noise=noise), truth, scratch / "out.zarr")
+        affinities = affinities_of(truth, noise=noise)
+        score(f"generated, noise {noise}", affinities, truth, out)
+    score("the same, as uint8", np.round(affinities * 255).astype(np.uint8), truth, out)
     if "VOLPROC_TEST_DATA" not in os.environ:
         print("the real neurons are left out: set VOLPROC_TEST_DATA")
         return
     folder = Path(os.environ["VOLPROC_TEST_DATA"], "em")
     with h5py.File(folder / "neurons.h5") as neurons, h5py.File(folder / "boundaries.h5") as boundaries:
         truth, probability = neurons["stack"][...], boundaries["stack"][...]
-    score("real neurons, noise 0.2", affinities_of(truth, noise=0.2), truth, scratch / "out.zarr")
-    score(
-        "real neurons, from predicted boundaries", from_boundaries(probability), truth, scratch / "out.zarr"
-    )
+    score("real neurons, noise 0.2", affinities_of(truth, noise=0.2), truth, out)
+    predicted = from_boundaries(probability)
+    score("real neurons, predicted boundaries", predicted, truth, out)
+    untied = 0.999 * predicted + 0.001 * np.random.default_rng(0).random(predicted.shape)
+    score("the same, with ties broken", untied, truth, out)
 
 
 def speed(scratch, side=SIDE):

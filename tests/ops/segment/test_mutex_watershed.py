@@ -69,6 +69,13 @@ def test_noisy_cells_are_close_to_those_of_the_whole_volume(tmp_path, as_bytes):
     assert distance(found, truth) < 0.05
 
 
+def test_affinities_are_read_across_the_chunks_of_a_store(tmp_path):
+    affinities = affinities_of(cells((70, 150), 6), PLANAR)
+    stored = vp.convert(vp.open(affinities, axes="cyx"), tmp_path / "in.zarr", storage=vp.Storage(chunks=32))
+    found = segmented(tmp_path, stored, vp.MutexWatershed(PLANAR))
+    assert np.array_equal(found, renumber(whole_volume(affinities, PLANAR, [-0.4] * 2, None))[0])
+
+
 def test_a_mask_cuts_edges_and_time_points_stay_apart(tmp_path):
     mask = np.ones((8, 16), bool)
     mask[:, 3:9] = False

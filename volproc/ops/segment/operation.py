@@ -74,7 +74,7 @@ def segment(
         `Cellpose` runs its network do not depend on it.
     halo : int or sequence of int, optional
         The context around each block, in spatial voxels. By default it is one diameter of an object, or 1
-        for `Threshold`, or for `MutexWatershed` its longest offsets and 4. A function needs it to be given.
+        for `Threshold`, or for `MutexWatershed` its longest offsets and 3. A function needs it to be given.
     mask : Volume, path or array, optional
         A mask of any resolution. The output is 0 where the mask is 0, and blocks outside it are not read.
     preprocess : list, optional

@@ -55,8 +55,12 @@ class PatchStage(Stage):
 
     def read_patch(self, block: Block) -> Patch | None:
         """Return the preprocessed block with its halo, or None if the block is outside the mask."""
-        read = partial(block.read, self.inputs[0])
+        read = partial(self.read_voxels, block)
         return self.segmenter.make_patch(read, self.mask, block.time, block.read_roi, block.write_roi)
+
+    def read_voxels(self, block: Block) -> NDArray[Any]:
+        """Return the block with its halo, as the source has it."""
+        return block.read(self.inputs[0])
 
 
 class GatherStatistics(PatchStage):

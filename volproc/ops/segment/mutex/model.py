@@ -23,7 +23,7 @@ from volproc.storage.meta import Meta
 
 _DIRECT_BIAS = -0.4
 _LONG_RANGE_BIAS = -0.7
-_HALO_MARGIN = 4
+_HALO_MARGIN = 3
 _BLOCK_VOXELS = 64**3  # the watershed takes much memory for each voxel, and slows down as its array grows
 _BLOCK_STEP = 32
 _BYTES_PER_AFFINITY = 16

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from volproc.algorithms.boxes import box_of
+from volproc.algorithms.boxes import box_of, box_within, roi_of
 from volproc.algorithms.labels import Runs, components, renumber
 from volproc.algorithms.segmentation.mutex import Neighbourhood
 from volproc.graph.block import Block
@@ -19,10 +20,27 @@ from volproc.ops.segment.mutex.model import MutexWatershed
 from volproc.ops.segment.predict import Predict
 
 _BYTES_PER_EDGE = 14
+_SHORTEST_READ = 64  # voxels along each axis
 
 
 class MutexFragments(Predict):
     """Stores the fragments of each block's core with their edges, and no slabs."""
+
+    def read_voxels(self, block: Block) -> NDArray[Any]:
+        """Read a few chunks at a time. All those under the halo take more memory than the watershed."""
+        source = self.inputs[0]
+        meta = self.reader(source).meta
+        if meta.chunks is None:
+            return super().read_voxels(block)
+        pieces = []
+        for part, chunk in zip(block.crop, meta.chunks, strict=True):
+            step = chunk * math.ceil(_SHORTEST_READ / chunk)
+            cuts = range(part.start - part.start % step + step, part.stop, step)
+            pieces.append([slice(*ends) for ends in itertools.pairwise([part.start, *cuts, part.stop])])
+        voxels = np.empty((meta.n_channels, *block.read_roi.shape), meta.dtype)
+        for box in itertools.product(*pieces):
+            voxels[(..., *box_within(box, block.crop))] = block.read(source, roi_of(box))
+        return voxels if meta.n_channels > 1 else voxels[0]
 
     def store_labels(self, block: Block, patch: Patch, labels: NDArray[Any]) -> BlockRecord | None:
         # Parts that meet only in the halo were joined with the least context, so the graph decides on them.
