@@ -127,7 +127,7 @@ class TileStage(Stage):
             grid=Grid.over(self.meta, block),
             inputs=[source] if isinstance(source, Volume) else [],
             intermediates={"halved": self._coarser} if self._coarser else None,
-            intermediate_chunks=self._coarser.chunks if self._coarser else None,
+            intermediate_chunks=_halved_chunks(block),
         )
 
     def recipe(self) -> dict[str, Any]:
@@ -213,3 +213,10 @@ class TileStage(Stage):
         *depth, y, x = block.write_roi.begin
         roi = Roi((*depth, y // 2, x // 2), halved.shape[-len(self.grid.shape) :])
         block.write(self.intermediate("halved"), halved, roi)
+
+
+def _halved_chunks(block: Shape) -> Shape:
+    """Return chunks that divide a halved block. They hold several tiles if they can, for fewer files."""
+    *thickness, height, width = block
+    planes = [math.gcd(side, _PLANES_PER_BLOCK) for side in thickness]
+    return (*planes, math.gcd(height // 2, _BLOCK_STEP), math.gcd(width // 2, _BLOCK_STEP))
