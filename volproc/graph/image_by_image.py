@@ -32,6 +32,11 @@ class ImageByImage(Operation):
         }
         super().__init__([output], inputs)
 
+    @property
+    def images(self) -> list[str]:
+        """The names of the images that have a part."""
+        return list(self._inputs_by_image)
+
     @abstractmethod
     def stage_for(self, image: str) -> Stage:
         """Return a new stage object that reads one image."""

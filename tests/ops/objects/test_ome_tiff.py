@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import tifffile
@@ -82,3 +84,14 @@ def test_the_command_writes_it_on_workers(tmp_path):
     assert done.returncode == 0, done.stderr
     assert volproc("clean", out).returncode == 0
     np.testing.assert_array_equal(vp.open(out).read(), voxels)
+
+
+def test_a_large_file_is_still_known_when_touched_and_not_when_edited(tmp_path, monkeypatch):
+    monkeypatch.setattr("volproc.storage.output._LARGE_FILE_BYTES", 1)
+    result = made(vp.convert(noise((4, 4)), path := tmp_path / "x.ome.tif"))
+    os.utime(path, (1, 1))
+    assert run(result).computed == 0
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    os.utime(path, (2, 2))
+    with pytest.raises(vp.InputError, match="edited"):
+        run(result)

@@ -64,6 +64,8 @@ def test_each_field_of_a_plate_takes_its_own_rows(tmp_path):
     assert one.read().tolist() == [[0, 2, 2]]
     with pytest.raises(vp.InputError, match="needs the column image"):
         vp.select(plate, tmp_path / "x.zarr", table=pd.DataFrame({"label": [1]}), where="label > 0")
+    with pytest.raises(vp.InputError, match="of other images"):
+        vp.select(vp.open_images({"a": LABELS}), tmp_path / "others", table=table, where=where)
     with pytest.raises(vp.InputError, match="unclear which"):
         vp.select(fields["B/03/0"], tmp_path / "x.zarr", table=table.path, where=where)
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volproc.errors import InputError
+from volproc.graph.image_by_image import ImageByImage
 from volproc.graph.operation import operation_of
 from volproc.graph.volume import Volume
 from volproc.ops.measure.stored_table import StoredTable
@@ -77,10 +78,11 @@ class Selection:
             raise InputError(
                 "the labels are many images, so the table needs the column image; measure them all"
             )
-        if self._by_image and self._by_image.keys().isdisjoint(names):
-            raise InputError(
-                f"the table is of other images than the labels: {listed(list(map(str, self._by_image)))}"
-            )
+        known = [str(image) for image in self._by_image]
+        if self.table is not None and isinstance(self.table.operation, ImageByImage):
+            known = self.table.operation.images
+        if known and set(known).isdisjoint(names):
+            raise InputError(f"the table is of other images than the labels: {listed(known)}")
 
     def __getstate__(self) -> dict[str, Any]:
         """Rows of a lazy table stay out of the saved plan, since they can be read again."""
