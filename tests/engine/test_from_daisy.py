@@ -1,6 +1,7 @@
 """Tasks that were written for daisy, run by volproc. The reference is daisy itself."""
 
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -224,6 +225,19 @@ def test_a_script_with_funlib_arrays_runs_on_workers_only_once(tmp_path):
     assert status["complete"] and [(stage["name"], stage["done"]) for stage in status["stages"]] == [
         ("copy", 2)
     ]
+
+
+@pytest.mark.slow
+def test_a_gpu_worker_serves_all_levels_of_a_task(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4")
+
+    def note_worker(block):
+        (tmp_path / f"worker {os.getpid()} on {os.environ['CUDA_VISIBLE_DEVICES']}").touch()
+
+    total, read = Roi((-2, 0), (8, 8)), Roi((-2, 0), (5, 8))
+    task = daisy.Task("rows", total, read, ROW, note_worker, requires={"gpu": 1})
+    assert vp.run(vp.from_daisy(task, tmp_path / "record"), workers={"gpu": 1}, progress=False).computed == 4
+    assert len(list(tmp_path.glob("worker * on 4"))) == 1
 
 
 def test_overwriting_runs_again_and_deletes_nothing(tmp_path):

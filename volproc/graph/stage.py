@@ -73,6 +73,8 @@ class Stage(ABC):
     uses_threads = False
     # True if a block does all its work in a deferred write, as code that stores its own results must.
     computes_while_writing = False
+    # True if the next stage goes on with the same work, so that GPU workers should wait for it.
+    is_continued = False
 
     # The image that it reads, if its operation has a stage for each image of a collection.
     image: str | None = None

@@ -127,11 +127,14 @@ class DaisyTasks(Operation):
 
     def stages(self) -> list[Stage]:
         inputs = list(self.inputs.values())
-        return [
-            LevelStage(task, number, level, inputs, self.version)
-            for task in self.tasks
-            for number, level in enumerate(task.levels(), 1)
-        ]
+        stages: list[Stage] = []
+        for task in self.tasks:
+            levels = task.levels()
+            for number, level in enumerate(levels, 1):
+                stage = LevelStage(task, number, level, inputs, self.version)
+                stage.is_continued = number < len(levels)
+                stages.append(stage)
+        return stages
 
 
 class LevelStage(Stage):

@@ -214,7 +214,8 @@ class Dispatcher:
             self._post_board()
 
     def _gpus_are_needed_soon(self) -> bool:
-        return "gpu" in self._classes_of_waiting_outputs()
+        continued = [each.stage for each in self._phase if each.stage.is_continued]
+        return "gpu" in {*map(self._pools.class_of, continued), *self._classes_of_waiting_outputs()}
 
     def _dismissed_jobs(self) -> list[str]:
         return [name for supervisor in self._supervisors.values() for name in supervisor.dismissed]

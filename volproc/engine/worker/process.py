@@ -212,16 +212,16 @@ class Worker:
                 pass  # wait until the block before is recorded
         with self._time_limits.watching(attempt, timeout):
             succeeded = attempt.compute(function)
+        if succeeded and works_alone:
+            self._writing.acquire()
+            self._commit(attempt, timeout)
         if attempt.met_device_error:
             self._health.note_device_error(attempt.context.stage.title, attempt.error, attempt)
             self._retire(attempt.error.partition("\n")[0])
         if not succeeded:
             self._health.note_failure(attempt)  # now, in case the worker retires before `_review` is called
-            return
-        self._writing.acquire()
-        if works_alone:
-            self._commit(attempt, timeout)
-        else:
+        elif not works_alone:
+            self._writing.acquire()
             fetched.commit = partial(self._commit, attempt, timeout)
 
     def _commit(self, attempt: Attempt, timeout: float | None) -> None:
