@@ -52,6 +52,11 @@ class Histogram:
         values, counts = np.unique(data[np.isfinite(data)], return_counts=True)
         return cls(_keys_of(values), counts)._rebinned()
 
+    @classmethod
+    def of_zeros(cls, count: int, dtype: np.dtype[Any]) -> Histogram:
+        """Return the histogram of `count` zeros of a type."""
+        return replace(cls.of(np.zeros(1, dtype)), counts=np.array([count]))
+
     def packed(self) -> NDArray[np.uint8]:
         """Return the histogram as a few bytes for each bin, to be stored in a block's record.
 

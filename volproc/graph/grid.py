@@ -80,6 +80,18 @@ class Grid:
             shape.append(end - begin)
         return Roi(offset, shape)
 
+    def spans(self, halo: tuple[int, ...] | None = None) -> list[list[slice]]:
+        """Return, for each spatial axis, the voxels of each block along it, with its `halo`."""
+        if halo is None:
+            halo = (0,) * len(self.shape)
+        return [
+            [
+                slice(max(start - reach, 0), min(start + size + reach, length))
+                for start in range(0, length, size)
+            ]
+            for length, size, reach in zip(self.shape, self.block, halo, strict=True)
+        ]
+
     def shape_with_halo(self, halo: tuple[int, ...]) -> tuple[int, ...]:
         """Return the shape of the largest block with its halo."""
         padded = np.add(self.block, np.multiply(2, halo))

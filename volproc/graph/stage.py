@@ -16,6 +16,7 @@ from volproc import checks
 from volproc.errors import VolprocError
 from volproc.graph.grid import Grid
 from volproc.graph.origin import OutputOrigin
+from volproc.graph.survey import Spans, blocks_touching, store_survey, surveyed
 from volproc.graph.volume import Volume
 from volproc.ledger import DONE, BlockRecord, Ledger, LedgerUnavailable
 from volproc.storage.meta import Meta
@@ -130,9 +131,20 @@ class Stage(ABC):
     def wanted(self) -> NDArray[np.bool_] | None:
         """After `prepare`: return for each block whether it has work, or None if all have.
 
-        The other blocks are skipped, and their voxels stay 0.
+        The other blocks are skipped, and their voxels stay 0. By default, the stage's surveys decide.
+        """
+        return surveyed(self.folder)
+
+    def sparse_source(self) -> Volume | None:
+        """After `prepare`: return a volume in whose zeros a block would write and record nothing, if any.
+
+        The blocks under which that volume has no stored chunk are skipped.
         """
         return None
+
+    def source_spans(self) -> Spans:
+        """Return, for each spatial axis, the voxels of `sparse_source` that each block along it reads."""
+        return self.grid.spans(self.halo if self.reads_halo else None)
 
     def memory(self) -> int:
         """Return an estimate of the bytes that one block takes while it is computed."""
@@ -204,6 +216,17 @@ class Stage(ABC):
             output = ImageOutput(folder / f"{name}.zarr", self._intermediate_storage)
             levels = [output.fit(meta, self.grid.block)]
             self._intermediates[name] = Volume(OutputOrigin(output, partial(list, levels)))
+
+    def survey_source(self) -> None:
+        """After `prepare`, if all inputs are finished: leave out the blocks that would read only zeros."""
+        source = self.sparse_source() if self.grid.count > 1 else None
+        boxes = None if source is None else source.reader().occupied_boxes()
+        if boxes is None:
+            return
+        has_data = blocks_touching(boxes, self.grid.times, self.source_spans())
+        if not has_data.all():
+            inside_mask = surveyed(self.folder)
+            store_survey(self.folder, has_data if inside_mask is None else has_data & inside_mask)
 
     def written_volumes(self) -> list[Volume]:
         """Return the outputs, and then the intermediates. Ledger rows name them by their position here."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -145,6 +146,20 @@ class ViewReader(Reader):
                     yield name, path
                 if len(boxes) > 1:
                     seen.add(name)
+
+    def occupied_boxes(self) -> Iterator[Box] | None:
+        boxes = self._reader.occupied_boxes()
+        return None if boxes is None else map(self._shown_part, boxes)
+
+    def _shown_part(self, box: Box) -> Box:
+        """Return where one of the other reader's `occupied_boxes` lies in the view. It may be empty."""
+        times, *parts = box
+        picked = self._view.picked("t", self._reader.meta)
+        if picked is not None:
+            times = slice(bisect_left(picked, times.start), bisect_left(picked, times.stop))
+        for axis, (offset, _) in enumerate(self._view.roi or ()):
+            parts[axis] = slice(max(parts[axis].start - offset, 0), max(parts[axis].stop - offset, 0))
+        return (times, *parts)
 
     def identity(self) -> str:
         return self._reader.identity()

@@ -158,6 +158,9 @@ class SplitStage(Stage):
     def recipe(self) -> dict[str, Any]:
         return {"chunks": self.chunks}
 
+    def sparse_source(self) -> Volume:
+        return self.inputs[0]
+
     def setup(self) -> Iterator[BlockFunction]:
         def split(block: Block) -> None:
             block.write(self.intermediate("split"), block.read(self.inputs[0]))
@@ -182,8 +185,11 @@ class CopyStage(Stage):
     def recipe(self) -> dict[str, Any]:
         return {}
 
+    def sparse_source(self) -> Volume:
+        return self.split.intermediate("split") if self.split else self.inputs[0]
+
     def setup(self) -> Iterator[BlockFunction]:
-        source = self.split.intermediate("split") if self.split else self.inputs[0]
+        source = self.sparse_source()
 
         def copy(block: Block) -> None:
             block.write(self.outputs[0], block.read(source))

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from volproc import checks
 from volproc.algorithms import padding
@@ -28,7 +28,7 @@ from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume, derived_meta, open, open_ids
 from volproc.ops.each_image import for_each_image
-from volproc.ops.mask import Mask, mask_notes, surveyed
+from volproc.ops.mask import Mask, mask_notes
 from volproc.ops.user_function import UserFunction
 from volproc.ops.volume_operation import VolumeOperation, grid_for
 from volproc.storage.meta import Meta
@@ -219,10 +219,6 @@ class MapStage(Stage):
         super().prepare()
         if self.mask is not None:
             self.mask.survey(self.grid, self.folder)
-
-    def wanted(self) -> NDArray[np.bool_] | None:
-        """Return which blocks are inside the mask, or None to compute all. The others stay 0."""
-        return surveyed(self.folder)
 
     def setup(self) -> Iterator[BlockFunction]:
         """Run once in each worker. Anything slow to load would be loaded here, before the `yield`."""

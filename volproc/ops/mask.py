@@ -7,9 +7,7 @@ other blocks. Each remaining block then calls `Mask.read`.
 from __future__ import annotations
 
 import functools
-import io
 import math
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,19 +19,17 @@ from volproc.algorithms.resampling.taps import TOLERANCE
 from volproc.errors import InputError
 from volproc.graph.block import read_region
 from volproc.graph.grid import Grid
+from volproc.graph.survey import Spans, store_survey
 from volproc.graph.volume import Volume
-from volproc.storage.fs.atomic import write_bytes
 from volproc.storage.meta import Meta
 from volproc.storage.reader import Reader
 from volproc.storage.units import unit_ratio
 
 _SURVEY_LIMIT = 2**28  # voxels of a mask that the driver reads; with more, each block looks for itself
 _READ_LIMIT = 2**25  # voxels of a mask that are read at once
-_SURVEY_FILE = "wanted.npy"
 _BEYOND_MASK = -1
 
 Indices = NDArray[np.int64]  # of voxels along one axis
-Spans = Sequence[Sequence[slice]]  # for each spatial axis, some runs of source voxels
 
 
 class Mask:
@@ -83,16 +79,11 @@ class Mask:
         if math.prod(mask.shape) > _SURVEY_LIMIT:
             return
         if spans is None:
-            spans = [
-                [slice(start, start + side) for start in range(0, length, side)]
-                for length, side in zip(grid.shape, grid.block, strict=True)
-            ]
+            spans = grid.spans()
         wanted = np.zeros(grid.counts, bool)
         # A mask with a single time point serves for all the time points of the source.
         wanted[...] = [self.any_inside(time, spans) for time in range(mask.n_times)]
-        buffer = io.BytesIO()
-        np.save(buffer, wanted.ravel())
-        write_bytes(folder / _SURVEY_FILE, buffer.getvalue())
+        store_survey(folder, wanted)
 
     def any_inside(self, time: int, spans: Spans) -> NDArray[np.bool_]:
         """Return for each combination of one span of each axis whether any source voxel in it is inside."""
@@ -135,12 +126,6 @@ class Mask:
         for axis, along in enumerate(indices):
             inside = inside.take(along - along[0], axis)
         return inside
-
-
-def surveyed(folder: Path) -> NDArray[np.bool_] | None:
-    """Return what `Mask.survey` stored in `folder`, as `Stage.wanted` returns it, or None if nothing is."""
-    path = folder / _SURVEY_FILE
-    return np.load(path) if path.exists() else None
 
 
 def mask_notes(mask: Volume | None, source: Volume) -> list[str]:

@@ -138,6 +138,13 @@ class Reader(ABC):
         files = self.files() or list(filter(os.path.isfile, (self.path, *paths.ancestors(self.path))))
         return [(str(number), file) for number, file in enumerate(files) if not paths.is_remote(file)]
 
+    def occupied_boxes(self) -> Iterable[Box] | None:
+        """Return boxes outside which all voxels are 0, or None if the format cannot tell without reading.
+
+        A box has a slice of time points, and one for each spatial axis. It stands for all channels.
+        """
+        return None
+
     def in_memory(self) -> bool:
         """Return whether the voxels are in memory, in which case all of them go into the identity."""
         return False
@@ -177,9 +184,14 @@ class Reader(ABC):
     def stored_index(self, index: Box) -> Box:
         """Return the box of the file that holds a box of the volume, in the order `stored_axes`."""
         slice_of = dict(zip(self.meta.axes, index, strict=True))
-        for axis, length in zip(self.flipped_axes, self.meta.lengths(self.flipped_axes), strict=True):
-            slice_of[axis] = slice(length - slice_of[axis].stop, length - slice_of[axis].start)
+        for axis in self.flipped_axes:
+            slice_of[axis] = self._flipped(axis, slice_of[axis])
         return tuple(slice_of.get(axis, slice(0, 1)) for axis in self.stored_axes)
+
+    def _flipped(self, axis: str, part: slice) -> slice:
+        """Return the same voxels, counted from the other end of an axis."""
+        [length] = self.meta.lengths(axis)
+        return slice(length - part.stop, length - part.start)
 
     def identity_is_exact(self) -> bool:
         """Return whether all voxels go into `identity`."""

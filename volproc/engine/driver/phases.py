@@ -105,7 +105,7 @@ def _add_stages(output_run: OutputRun, runs: Runs, phase: Phase, *, with_links: 
                 continue
             break
         has_prepared = has_prepared or not stage_run.prepared
-        stage_run.prepare()
+        stage_run.prepare(inputs_are_finished=not links)
         if stage_run.prepared and not stage_run.finished:  # a mask may leave it no block
             phase[stage_run] = links
     if has_prepared:

@@ -21,7 +21,7 @@ from volproc.graph.volume import Volume, open, open_ids
 from volproc.ledger import BlockRecord
 from volproc.ops.detect.points import checked_columns, joined, points_in_core, row_count
 from volproc.ops.each_image import for_each_image
-from volproc.ops.mask import Mask, mask_notes, surveyed
+from volproc.ops.mask import Mask, mask_notes
 from volproc.ops.measure.many_images import common_unit, place_of
 from volproc.ops.measure.table import PLACE_COLUMNS, TEXT, Columns, Table, Types, table_output, write_table
 from volproc.ops.user_function import UserFunction
@@ -235,9 +235,6 @@ class DetectStage(Stage):
     def prepare(self) -> None:
         if self._mask is not None:
             self._mask.survey(self.grid, self.folder)
-
-    def wanted(self) -> NDArray[np.bool_] | None:
-        return surveyed(self.folder)
 
     def setup(self) -> Iterator[BlockFunction]:
         operation = self._operation

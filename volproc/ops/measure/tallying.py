@@ -15,6 +15,7 @@ from volproc.algorithms.measuring import Tally
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.stage import BlockFunction, Stage, numbered_key
+from volproc.graph.volume import Volume
 from volproc.ledger import BlockRecord
 from volproc.ops.measure.request import Request
 from volproc.ops.measure.sampling import Window, place, sample
@@ -51,6 +52,9 @@ class MeasureStage(Stage):
     def memory(self) -> int:
         finer = [each.samples_per_voxel for each in self._others if not each.on_same_grid]
         return super().memory() + int(_BYTES_PER_SAMPLE * math.prod(self.grid.block) * max(finer, default=0))
+
+    def sparse_source(self) -> Volume:
+        return self.request.labels
 
     def setup(self) -> Iterator[BlockFunction]:
         yield self._tally

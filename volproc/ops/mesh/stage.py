@@ -62,6 +62,9 @@ class MeshStage(Stage):
             return f"{count}, and 1 more for each further block that an object reaches"
         return self._files_by_boxes() or self._files_by_sample()
 
+    def sparse_source(self) -> Volume:
+        return self._labels
+
     def setup(self) -> Iterator[BlockFunction]:
         import zmesh
 

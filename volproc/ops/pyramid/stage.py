@@ -17,6 +17,7 @@ from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.origin import Origin
 from volproc.graph.stage import BlockFunction, Stage
+from volproc.graph.survey import Spans
 from volproc.graph.volume import Volume
 from volproc.ops.pyramid.passes import BlockInLevels, PyramidPasses
 from volproc.ops.resampling_methods import box_reader
@@ -101,13 +102,27 @@ class LevelsStage(Stage):
             held = min(held, (MAX_READ_VOXELS + written) * meta.dtype.itemsize)
         return 3 * held
 
+    def sparse_source(self) -> Volume:
+        return self.source
+
+    def source_spans(self) -> Spans:
+        taps = self._taps()
+        spans: list[list[slice]] = []
+        for axis, count in enumerate(self.grid.counts[1:]):
+            spans.append([])
+            for number in range(count):
+                # The first block along the other axes is in every level.
+                position = [number if other == axis else 0 for other in range(len(self.grid.shape))]
+                part = _with_halos(self._boxes_to_write(position), taps)[self.first][axis]
+                spans[axis].append(part if self.first == 0 else taps[self.first][axis][part].span)
+        return spans
+
     def setup(self) -> Iterator[BlockFunction]:
-        steps = self.passes.steps
-        taps = {level: steps[level - 1].taps(self.passes.method) for level in self.blocks if level > 0}
+        taps = self._taps()
         source_chunks = self.source.meta.chunks
 
         def write_levels(block: Block) -> None:
-            to_write = self._boxes_to_write(block)
+            to_write = self._boxes_to_write(self.grid.cell(block.index)[1:])
             read = box_reader(block, self.source)
             for level, box in _with_halos(to_write, taps).items():
                 if level == 0:
@@ -120,9 +135,13 @@ class LevelsStage(Stage):
 
         yield write_levels
 
-    def _boxes_to_write(self, block: Block) -> dict[int, Box]:
-        """Return the block's box in each level. It may have none in a level that drops an odd edge."""
-        position = self.grid.cell(block.index)[1:]
+    def _taps(self) -> dict[int, list[Taps]]:
+        """Return, for each level that the stage makes from a finer one, its taps along each axis."""
+        steps = self.passes.steps
+        return {level: steps[level - 1].taps(self.passes.method) for level in self.blocks if level > 0}
+
+    def _boxes_to_write(self, position: Sequence[int]) -> dict[int, Box]:
+        """Return a block's box in each level. It may have none in a level that drops an odd edge."""
         boxes = {}
         for level, sides in self.blocks.items():
             shape = self.passes.levels[level].spatial_shape

@@ -14,6 +14,7 @@ from volproc.algorithms.resampling.resampler import AVERAGING, MAX_READ_VOXELS, 
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.stage import BlockFunction, Stage
+from volproc.graph.survey import Spans
 from volproc.graph.volume import Volume
 from volproc.ledger import BlockRecord
 from volproc.ops.resample.target_grid import GridMapping
@@ -69,8 +70,9 @@ class ResampleStage(Stage):
 
     def wanted(self) -> NDArray[np.bool_] | None:
         """Skip the blocks outside the source, unless they must be filled with something other than 0."""
-        if self.fill != 0:
-            return None
+        surveyed = super().wanted()
+        if self.fill != 0 or surveyed is not None:
+            return surveyed
         blocks_inside = [
             slice(part.start // side, math.ceil(part.stop / side))
             for part, side in zip(self.mapping.inside, self.grid.block, strict=True)
@@ -78,6 +80,19 @@ class ResampleStage(Stage):
         wanted = np.zeros(self.grid.counts, bool)
         wanted[(..., *blocks_inside)] = True
         return wanted.ravel()
+
+    def sparse_source(self) -> Volume | None:
+        zeros_stay_zero = self.threshold is None or self.threshold >= 0
+        return self.inputs[0] if zeros_stay_zero and self.fill == 0 else None
+
+    def source_spans(self) -> Spans:
+        spans = []
+        for blocks, inside, taps in zip(
+            self.grid.spans(), self.mapping.inside, self.mapping.taps(), strict=True
+        ):
+            block_taps = [taps[_part_within((block,), (inside,))[0]] for block in blocks]
+            spans.append([each.span if len(each) else slice(0, 0) for each in block_taps])
+        return spans
 
     def setup(self) -> Iterator[BlockFunction]:
         source = self.inputs[0]

@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ from volproc.algorithms.histogram import Histogram
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid, default_block
 from volproc.graph.stage import BlockFunction, Stage
+from volproc.graph.volume import Volume
 from volproc.ledger import BlockRecord
-from volproc.ops.mask import surveyed
 from volproc.ops.segment.fragment_store import FragmentStore
 from volproc.ops.segment.models.base import Model
 from volproc.ops.segment.models.patch import Patch
@@ -50,9 +50,6 @@ class PatchStage(Stage):
         if self.mask:
             self.mask.survey(self.grid, self.folder)
 
-    def wanted(self) -> NDArray[np.bool_] | None:
-        return surveyed(self.folder)
-
     def read_patch(self, block: Block) -> Patch | None:
         """Return the preprocessed block with its halo, or None if the block is outside the mask."""
         read = partial(self.read_voxels, block)
@@ -79,6 +76,10 @@ class GatherStatistics(PatchStage):
 
     def recipe(self) -> dict[str, Any]:
         return self.segmenter.patch_recipe()
+
+    def sparse_source(self) -> Volume | None:
+        """The zeros of skipped blocks are added up unread, unless preprocessing or a mask is in play."""
+        return None if self.segmenter.preprocess or self.mask else self.inputs[0]
 
     def setup(self) -> Iterator[BlockFunction]:
         def count(block: Block) -> BlockRecord | None:
@@ -119,12 +120,32 @@ class GatherStatistics(PatchStage):
         )
 
     def _histograms_by_time(self) -> Iterator[tuple[int, list[Histogram]]]:
+        meta = self.segmenter.source.meta
         blocks_per_time = self.grid.count // self.grid.times
-        for time, records in itertools.groupby(self.records(), key=lambda each: each[0] // blocks_per_time):
+        skipped_zeros = self._skipped_zeros()
+        recorded = itertools.groupby(self.records(), key=lambda each: each[0] // blocks_per_time)
+        for time, records in recorded:
             total: list[Histogram] = []
             for _, record in records:
                 total = add_histograms(total, [Histogram.unpacked(packed) for packed in record.values()])
+            if time in skipped_zeros:
+                zeros = Histogram.of_zeros(skipped_zeros.pop(time), meta.dtype)
+                total = [histogram + zeros for histogram in total]
             yield time, total
+        for time, count in skipped_zeros.items():  # these have no stored chunk at all
+            yield time, [Histogram.of_zeros(count, meta.dtype)] * meta.n_channels
+
+    def _skipped_zeros(self) -> dict[int, int]:
+        """Return, by time point, how many voxels lie in blocks that were skipped as all zeros."""
+        wanted = None if self.sparse_source() is None else self.wanted()
+        if wanted is None:
+            return {}
+        lengths = [np.array([span.stop - span.start for span in spans]) for spans in self.grid.spans()]
+        sizes = reduce(np.multiply.outer, lengths).ravel()
+        skipped_by_time = ~wanted.reshape(self.grid.times, -1)
+        return {
+            time: int(sizes[skipped].sum()) for time, skipped in enumerate(skipped_by_time) if skipped.any()
+        }
 
 
 class Predict(PatchStage):
@@ -164,6 +185,11 @@ class Predict(PatchStage):
     def prepare(self) -> None:
         super().prepare()
         store_statistics(self.folder, self.segmenter, self._gather)
+
+    def sparse_source(self) -> Volume | None:
+        segmenter = self.segmenter
+        finds_nothing = segmenter.model.finds_nothing_in_zeros(read_statistics(self.folder))
+        return self.inputs[0] if finds_nothing and not segmenter.preprocess else None
 
     def read_patch(self, block: Block) -> Patch | None:
         if not self._repeats_border:

@@ -171,6 +171,9 @@ class SelectStage(Stage):
         self._save("spans", np.broadcast_to(spans, (self.grid.times, 2)))
         super().prepare()
 
+    def sparse_source(self) -> Volume:
+        return self.inputs[0]
+
     def setup(self) -> Iterator[BlockFunction]:
         ids = np.load(self.folder / "ids.npy", mmap_mode="r")
         spans = np.load(self.folder / "spans.npy")

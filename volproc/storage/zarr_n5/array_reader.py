@@ -19,7 +19,7 @@ from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
 from volproc.storage.reader import Reader
 from volproc.storage.zarr_n5 import nodes
-from volproc.storage.zarr_n5.chunk_files import chunk_files
+from volproc.storage.zarr_n5.chunk_files import absent_chunks_are_zero, chunk_boxes, chunk_files
 from volproc.storage.zarr_n5.manifests import LEVELS_MANIFEST_KEY, MANIFEST_KEY, added_level_names
 from volproc.storage.zarr_n5.nodes import Json, Node
 from volproc.storage.zarr_n5.repairs import repaired_metadata
@@ -63,10 +63,7 @@ class ChunkedReader(Reader):
         data = handle[index]
         if not isinstance(data, np.ndarray):  # tensorstore gives a view that is yet to be read
             data = data.read().result()
-        # Absent chunks read as zeros, and so would an array that was moved, or whose disk has gone.
-        is_local = not paths.is_remote(self.location)
-        if is_local and not os.path.exists(f"{self.location}/{_METADATA_FILE[self.kind]}"):
-            raise self._gone_error()
+        self._require_present()
         return data
 
     def read_each(self, indices: Iterator[Box]) -> Iterator[NDArray[Any]]:
@@ -79,6 +76,27 @@ class ChunkedReader(Reader):
         if node is None or node.array is None:
             return []
         return chunk_files(node, index)
+
+    def occupied_boxes(self) -> Iterable[Box] | None:
+        node = None if paths.is_remote(self.location) else nodes.read_node(self.location, self.kind)
+        if node is None or node.array is None or not absent_chunks_are_zero(node):
+            return None
+        self.handle()  # raises if the array is no longer the one that was opened
+        return self._boxes_of_files(node)
+
+    def _boxes_of_files(self, array: Node) -> Iterator[Box]:
+        for stored_box in chunk_boxes(array):
+            slice_of = {"t": slice(0, 1)} | dict(zip(self.stored_axes, stored_box, strict=True))
+            for axis in self.flipped_axes:
+                slice_of[axis] = self._flipped(axis, slice_of[axis])
+            yield tuple(slice_of[axis] for axis in "t" + self.meta.spatial_axes)
+        self._require_present()
+
+    def _require_present(self) -> None:
+        """Absent chunks read as zeros, and so would an array that was moved, or whose disk has gone."""
+        is_local = not paths.is_remote(self.location)
+        if is_local and not os.path.exists(f"{self.location}/{_METADATA_FILE[self.kind]}"):
+            raise self._gone_error()
 
     def manifest(self) -> Manifest | None:
         # A bare array carries its own manifest. That of a level is in the image's group.

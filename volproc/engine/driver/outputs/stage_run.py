@@ -85,13 +85,15 @@ class StageRun:
             return (self.done - self.done_before) / (self.seconds or 1)
         return (self.done - done_then) / (time.monotonic() - since)
 
-    def prepare(self) -> None:
+    def prepare(self, *, inputs_are_finished: bool) -> None:
         """Have the stage create its outputs, unless this run or an earlier one has done so."""
         if self.prepared:
             return
         self.stage.folder.mkdir(parents=True, exist_ok=True)
         try:
             self.stage.prepare()
+            if inputs_are_finished:
+                self.stage.survey_source()
         except VolprocError as error:
             if self.image is None or not is_fault_of_image(error):
                 raise

@@ -22,7 +22,6 @@ from volproc.graph.block import Block
 from volproc.graph.grid import Grid
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.ledger import BlockRecord
-from volproc.ops.mask import surveyed
 from volproc.ops.segment.flows.job import FlowReader, in_3d
 from volproc.ops.segment.fragment_store import FragmentStore
 from volproc.ops.segment.merging import MergeRules
@@ -97,9 +96,6 @@ class _FollowingStage(Stage):
     def prepare(self) -> None:
         if self._mask:
             self._mask.survey(self.grid, self.folder)
-
-    def wanted(self) -> NDArray[np.bool_] | None:
-        return surveyed(self.folder)
 
     def setup(self) -> Iterator[BlockFunction]:
         read = self._open_flows()

@@ -16,7 +16,6 @@ from volproc.algorithms.flows.tiling import TileBlock
 from volproc.graph.block import Block, read_region
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import open
-from volproc.ops.mask import surveyed
 from volproc.ops.segment.flows.blending import blend_tiles
 from volproc.ops.segment.flows.job import FlowReader, NetworkJob, TileChoice
 from volproc.ops.segment.flows.shares import ShareStore
@@ -95,9 +94,6 @@ class RunNetwork(Stage):
         if self._mask:
             spans = [[part.span for part in parts] for parts in self._job.layout.parts]
             self._mask.survey(self.grid, self.folder, self._job.mask_spans(spans))
-
-    def wanted(self) -> NDArray[np.bool_] | None:
-        return surveyed(self.folder)
 
     def read_ahead(self, block: Block) -> None:
         # The block function waits for the result, so that a time limit covers the preprocessing too.

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from volproc import checks
 from volproc.algorithms.boxes import box_of
@@ -23,7 +22,7 @@ from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
 from volproc.graph.volume import Volume
 from volproc.ops.each_image import for_each_image
-from volproc.ops.mask import mask_notes, surveyed
+from volproc.ops.mask import mask_notes
 from volproc.ops.segment.flows.job import NetworkJob, in_3d
 from volproc.ops.segment.flows.network import RunNetwork, network_stages
 from volproc.ops.segment.model_operation import ModelOperation
@@ -199,9 +198,6 @@ class Blend(Stage):
         super().prepare()
         if self._mask:
             self._mask.survey(self.grid, self.folder)
-
-    def wanted(self) -> NDArray[np.bool_] | None:
-        return surveyed(self.folder)
 
     def setup(self) -> Iterator[BlockFunction]:
         read = self._network.flow_reader()

@@ -141,6 +141,10 @@ class Model(ABC):
         """
         return None
 
+    def finds_nothing_in_zeros(self, statistics: Statistics) -> bool:
+        """Return whether a patch of zeros is sure to hold no object, so that it need not be read."""
+        return False
+
     def merge_rules(self, voxel_size: tuple[float, ...], halo: tuple[int, ...]) -> MergeRules:
         """Return how the labels of neighbouring blocks are joined. By default, best matches join."""
         return MergeRules(overlap_width=default_overlap_width(halo))

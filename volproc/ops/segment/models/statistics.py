@@ -63,6 +63,12 @@ def chosen_threshold(given: float | None, statistics: Statistics, time: int) -> 
     return threshold
 
 
+def lowest_threshold(given: float | None, statistics: Statistics) -> float:
+    """Return the lowest of the thresholds that the time points get."""
+    times = range(len(statistics.by_time) or 1)
+    return min(chosen_threshold(given, statistics, time) for time in times)
+
+
 def add_histograms(total: list[Histogram], block: list[Histogram]) -> list[Histogram]:
     """Return `total` plus the histograms of one more block, channel by channel. `total` starts empty."""
     if not total:

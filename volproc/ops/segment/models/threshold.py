@@ -15,7 +15,13 @@ from volproc.errors import InputError
 from volproc.ops.segment.merging import MergeRules
 from volproc.ops.segment.models.base import LabelFunction, Model, ModelContext, require_one_channel
 from volproc.ops.segment.models.patch import Patch
-from volproc.ops.segment.models.statistics import StatisticsFunction, automatic_threshold, chosen_threshold
+from volproc.ops.segment.models.statistics import (
+    Statistics,
+    StatisticsFunction,
+    automatic_threshold,
+    chosen_threshold,
+    lowest_threshold,
+)
 
 _BYTES_PER_VOXEL = 6
 
@@ -85,6 +91,9 @@ class Threshold(Model):
 
     def statistics(self) -> StatisticsFunction | None:
         return automatic_threshold if self.wants_threshold else None
+
+    def finds_nothing_in_zeros(self, statistics: Statistics) -> bool:
+        return lowest_threshold(self.threshold, statistics) >= 0
 
     def merge_rules(self, voxel_size: tuple[float, ...], halo: tuple[int, ...]) -> MergeRules:
         # Only one voxel of the halo is labelled. A wider halo is there for preprocessing, and its outer

@@ -22,7 +22,13 @@ from volproc.ops.segment.models.base import (
     require_one_channel,
 )
 from volproc.ops.segment.models.patch import Patch
-from volproc.ops.segment.models.statistics import StatisticsFunction, automatic_threshold, chosen_threshold
+from volproc.ops.segment.models.statistics import (
+    Statistics,
+    StatisticsFunction,
+    automatic_threshold,
+    chosen_threshold,
+    lowest_threshold,
+)
 
 _MIN_DIAMETER = 2
 _MAX_DIAMETER = 2000
@@ -106,6 +112,9 @@ class Watershed(Model):
 
     def statistics(self) -> StatisticsFunction | None:
         return automatic_threshold if self.wants_threshold else None
+
+    def finds_nothing_in_zeros(self, statistics: Statistics) -> bool:
+        return lowest_threshold(self.threshold, statistics) >= 0
 
     def merge_rules(self, voxel_size: tuple[float, ...], halo: tuple[int, ...]) -> MergeRules:
         exact = bool(np.greater_equal(halo, self.halo(voxel_size)).all())

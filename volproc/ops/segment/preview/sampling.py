@@ -18,8 +18,9 @@ from volproc.algorithms.histogram import Histogram
 from volproc.errors import InputError
 from volproc.graph.block import read_region
 from volproc.graph.grid import Grid
+from volproc.graph.survey import surveyed
 from volproc.graph.volume import Volume
-from volproc.ops.mask import Mask, surveyed
+from volproc.ops.mask import Mask
 from volproc.ops.segment.models.base import Model
 from volproc.ops.segment.models.patch import Patch
 from volproc.ops.segment.models.statistics import Statistics, add_histograms
