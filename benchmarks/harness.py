@@ -3,6 +3,8 @@
 import contextlib
 import os
 import resource
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -44,6 +46,22 @@ def measure(argv, **options):
         if process.returncode:
             raise RuntimeError(f"{argv} ended with status {process.returncode}:\n{err.read()[-3000:]}")
         return Usage(wall, _cpu() - before, peak, out.read())
+
+
+def medians(commands, out, rounds=3, **options):
+    """Run the named commands in turn, several times, and return the median usage of each.
+
+    They write into the folder `out`, which is emptied before each round.
+    """
+    usages = {name: [] for name in commands}
+    for _ in range(rounds):
+        shutil.rmtree(out, ignore_errors=True)
+        for name, command in commands.items():
+            usages[name].append(measure(command, **options))
+    return {
+        name: Usage(*map(statistics.median, zip(*((u.wall, u.cpu, u.memory) for u in each), strict=True)))
+        for name, each in usages.items()
+    }
 
 
 def peer(name, *requirements):

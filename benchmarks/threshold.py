@@ -1,6 +1,7 @@
 """Threshold and label 512 x 512 x 1024 uint8 voxels with 16,000 balls, from Zarr to Zarr.
 
-The peers are `cellpose.contrib` with only its model swapped, and cc3d on the whole volume in memory.
+The peers are cc3d on the whole volume in memory, and bioimage-py in blocks. Both read and write through
+tensorstore, with the same chunks and codec as volproc.
 """
 
 import sys
@@ -10,32 +11,31 @@ import numpy as np
 import zarr
 
 import volproc as vp
-from benchmarks import contrib
-from benchmarks.harness import measure, show
+from benchmarks.harness import medians, peer, show
 from volproc.algorithms.labels import renumber
 
 SHAPE, BALLS, BLOCK, THRESHOLD, RADII, WORKERS = (512, 512, 1024), 16_000, 128, 100, (4, 9), 2
 
-WHOLE = f"""
-import cc3d, zarr
-labels = cc3d.connected_components(zarr.open("raw.zarr", mode="r")[...] > {THRESHOLD}, connectivity=6)
-zarr.create_array("cc3d.zarr", data=labels, chunks=({BLOCK},) * 3)
+STORES = f"""
+import tensorstore as ts
+
+raw = ts.open({{"driver": "zarr3", "kvstore": "file://raw.zarr"}}).result()
+
+def create(path, dtype):
+    codecs = [{{"name": "bytes"}}, {{"name": "zstd", "configuration": {{"level": 1}}}}]
+    spec = {{"driver": "zarr3", "kvstore": "file://" + path, "metadata": {{"codecs": codecs}}}}
+    layout = ts.ChunkLayout(chunk_shape=[{BLOCK}] * 3)
+    return ts.open(spec, create=True, shape=raw.shape, dtype=dtype, chunk_layout=layout).result()
 """
-CONTRIB = f"""
-import cc3d, cellpose.models
-
-class Components:
-    def eval(self, image, **options):
-        return [cc3d.connected_components(image > {THRESHOLD}, connectivity=6)]
-
-cellpose.models.CellposeModel = Components
-from cellpose.contrib.distributed_segmentation import distributed_eval
-
-if __name__ == "__main__":
-    distributed_eval(
-        zarr.open("raw.zarr", "r"), ({BLOCK},) * 3, "contrib.zarr", eval_kwargs=dict(diameter={sum(RADII)}),
-        cluster_kwargs=CLUSTER | dict(n_workers={WORKERS}),
-    )
+CC3D = f"""
+import cc3d
+labels = cc3d.connected_components(raw.read().result() > {THRESHOLD}, connectivity=6, out_dtype="uint32")
+create("out/cc3d.zarr", "uint32").write(labels, can_reference_source_data_indefinitely=True).result()
+"""
+BIOIMAGE_PY = f"""
+from bioimage_py.segmentation import label
+out = create("out/bioimage-py.zarr", "uint64")
+label(raw, out, threshold={THRESHOLD}, block_shape=({BLOCK},) * 3, num_workers={WORKERS})
 """
 
 
@@ -53,16 +53,18 @@ def main(scratch: Path, shape=SHAPE, count=BALLS) -> None:
     zarr.create_array(scratch / "raw.zarr", data=balls(shape, count), chunks=(BLOCK,) * 3)
 
     flags = {"model": "threshold", "threshold": THRESHOLD, "block": BLOCK, "workers": WORKERS}
-    ours = [sys.executable, "-m", "volproc", "segment", "raw.zarr", "volproc.zarr"]
-    usages = {
-        "volproc": measure([*ours, *(f"--{name}={value}" for name, value in flags.items())], cwd=scratch),
-        "cc3d": measure([contrib.python(), "-c", WHOLE], cwd=scratch),
-        "contrib": contrib.measure_script(scratch, CONTRIB),
+    segment = [sys.executable, "-m", "volproc", "segment", "raw.zarr", "out/volproc.zarr"]
+    bioimage_python = peer("bioimage-py", "bioimage-py==0.2.2", "zarr>=3", "tensorstore")
+    commands = {
+        "cc3d": [sys.executable, "-c", STORES + CC3D],
+        "volproc": [*segment, *(f"--{name}={value}" for name, value in flags.items())],
+        "bioimage-py": [bioimage_python, "-c", STORES + BIOIMAGE_PY],
     }
+    usages = medians(commands, scratch / "out", cwd=scratch)
     show(f"Threshold and label {shape} uint8 with {count:,} balls, {WORKERS} workers", usages)
 
-    whole, objects = renumber(vp.open(scratch / "cc3d.zarr").read())
-    if not np.array_equal(vp.open(scratch / "volproc.zarr").read(), whole):
+    whole, objects = renumber(vp.open(scratch / "out/cc3d.zarr").read())
+    if not np.array_equal(vp.open(scratch / "out/volproc.zarr").read(), whole):
         raise RuntimeError("volproc's labels differ from cc3d's")
-    theirs = renumber(vp.open(scratch / "contrib.zarr").read())[1]
-    print(f"volproc and cc3d agree on each voxel of {objects:,} objects; contrib has {theirs:,} objects")
+    theirs = renumber(vp.open(scratch / "out/bioimage-py.zarr").read())[1]
+    print(f"volproc and cc3d agree on each voxel of {objects:,} objects; bioimage-py has {theirs:,} objects")
