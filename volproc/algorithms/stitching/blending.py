@@ -14,7 +14,13 @@ import numpy as np
 
 from volproc.algorithms.casting import cast_exactly
 from volproc.algorithms.stitching.sampling import Array, along, sample_lattice
-from volproc.algorithms.stitching.warping import FieldSampler, displacements_at, node_points, nodes_per_voxel
+from volproc.algorithms.stitching.warping import (
+    FieldSampler,
+    as_3d,
+    displacements_at,
+    node_points,
+    nodes_per_voxel,
+)
 
 BLENDS = ("feather", "max", "nearest")
 _SNAP_DISTANCE = 2e-3  # a position this near to a whole voxel is taken as whole
@@ -126,12 +132,12 @@ def blend_tiles(
         part_begin = np.maximum(tile_begin, begin)
         part_end = np.minimum(tile_end, end)
         values, weights = _sample_tile(tile, read, part_begin, part_end, float_type if interpolate else None)
+        if blend == "feather":
+            _add_to_mean(fused, fused_weights, part_begin - begin, values, weights)
+            continue
         box = tuple(map(slice, part_begin - begin, part_end - begin))
         old_values = fused[(slice(None), *box)]
         old_weights = fused_weights[box]
-        if blend == "feather":
-            _update_mean(old_values, old_weights, values, weights)
-            continue
         if blend == "nearest":
             wins = weights > old_weights
         else:
@@ -197,27 +203,10 @@ def _read_around(
     return data.astype(float_type), begin
 
 
-def _update_mean(mean: Array, total_weights: Array, values: Array, weights: Array) -> None:
-    """Add one tile to a weighted running mean, in place.
+def _add_to_mean(means: Array, total_weights: Array, begin: Array, values: Array, weights: Array) -> None:
+    """Add one tile to a weighted running mean, in place. The tile's voxels lie from `begin` on."""
+    from volproc.algorithms.stitching.kernels import add_to_mean
 
-    Unlike a weighted sum, a running mean gives back exactly the value on which all tiles agree.
-    """
-    was_empty = total_weights == 0
-    total_weights += weights
-    shared = ~was_empty & (weights > 0)
-    if shared.any():
-        box = (..., *_bounding_box(shared))
-        with np.errstate(invalid="ignore"):
-            change = (values[box] - mean[box]) * (weights[box] / total_weights[box])
-        np.add(mean[box], change, out=mean[box], where=shared[box] & (values[box] != mean[box]))
-    np.copyto(mean, values, where=was_empty & (weights > 0))
-
-
-def _bounding_box(mask: Array) -> list[slice]:
-    """Return the smallest box that holds all the true voxels of `mask`."""
-    box = []
-    for axis in range(mask.ndim):
-        other_axes = tuple(other for other in range(mask.ndim) if other != axis)
-        occupied = np.flatnonzero(mask.any(other_axes))
-        box.append(slice(occupied[0], occupied[-1] + 1))
-    return box
+    begin_3d = np.array([0, *begin][-3:])
+    values = np.ascontiguousarray(values, means.dtype)
+    add_to_mean(as_3d(means, 1), as_3d(total_weights), begin_3d, as_3d(values, 1), as_3d(weights))

@@ -5,13 +5,14 @@ A shift says where in image `a` the first voxel of image `b` lies.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 from scipy import fft, ndimage
 
 from volproc.algorithms.stitching.confidence import Match
-from volproc.algorithms.stitching.sampling import Array, along
+from volproc.algorithms.stitching.sampling import Array, along, blur, gaussian_weights
 
 _MIN_OVERLAP_WIDTH = 4  # voxels, along each axis that has as many
 _MIN_OVERLAP_VOXELS = 64
@@ -58,7 +59,7 @@ def is_dust(a: Array, b: Array, shift: Array, a_in_other: BoxReader, b_in_other:
     overlap_b = _crop(b, begin_b, end_a - whole_shift)
 
     products = _band_pass(overlap_a) * _band_pass(overlap_b)
-    centre = _argmax(ndimage.uniform_filter(products, 5))
+    centre = _argmax(blur(products, np.full(5, 1 / 5)))
     spot_begin = (centre - _SPOT_WIDTH // 2).clip(0)
     spot_end = np.minimum(centre + _SPOT_WIDTH // 2, products.shape)
     if _crop(products, spot_begin, spot_end).sum() < 0.5 * products.sum():
@@ -105,18 +106,26 @@ def _box_sums(data: Array, spans: list[tuple[Array, Array]], voxels: Array) -> t
     # The axis that shrinks most goes first, which leaves the least work for the others.
     fractions_left = [len(begin) / length for (begin, _), length in zip(spans, data.shape, strict=True)]
     for axis in np.argsort(fractions_left):
-        begin, end = spans[axis]
-        running = np.cumsum(sums, axis + 1, dtype=np.float64)
-        before = running.take(begin - 1, axis + 1) * along(begin > 0, axis, data.ndim)
-        sums = running.take(end - 1, axis + 1) - before
+        sums = _sum_spans(sums, axis + 1, *spans[axis])
     return sums[0], np.maximum(sums[1] - sums[0] ** 2 / voxels, floor)
+
+
+def _sum_spans(data: Array, axis: int, begins: Array, ends: Array) -> Array:
+    """Return the float64 sums of `data` from each of `begins` to its end, along one axis."""
+    from volproc.algorithms.stitching.kernels import sum_spans
+
+    before, length, after = data.shape[:axis], data.shape[axis], data.shape[axis + 1 :]
+    rows = np.ascontiguousarray(data, float).reshape(math.prod(before), length, math.prod(after))
+    sums = np.empty((len(rows), len(begins), rows.shape[2]))
+    sum_spans(rows, begins, ends, np.zeros((length + 1, rows.shape[2])), sums)
+    return sums.reshape(*before, len(begins), *after)
 
 
 def _band_pass(data: Array) -> Array:
     """Return `data` with less noise, and without shading, which belongs to the lens and not the specimen."""
     data = data - np.float32(data.mean())
     data /= np.abs(data).max() or 1
-    return ndimage.gaussian_filter(data, 0.6, radius=1) - ndimage.uniform_filter(data, 9)
+    return blur(data, gaussian_weights(0.6, radius=1)) - blur(data, np.full(9, 1 / 9))
 
 
 def _score(a: Array, b: Array) -> float:

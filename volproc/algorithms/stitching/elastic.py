@@ -208,13 +208,14 @@ class _MeshProblem:
 
     def _solve(self, nodes: Array, information: Array, iterations: int) -> Array:
         """Solve the normal equations by conjugate gradients, starting from `nodes`."""
+        transposed_design = self.design.T.tocsr()
 
         def to_nodes(gaps: Array) -> Array:
-            return self.design.T @ np.einsum("nij,nj->ni", information, gaps)
+            return _product(transposed_design, np.einsum("nij,nj->ni", information, gaps))
 
         def multiply(flat_nodes: Array) -> Array:
             trial = flat_nodes.reshape(nodes.shape)
-            return (to_nodes(self.design @ trial) + self.stiffness @ trial).ravel()
+            return (to_nodes(_product(self.design, trial)) + _product(self.stiffness, trial)).ravel()
 
         diagonal = self.design.power(2).T @ information.diagonal(axis1=1, axis2=2)
         preconditioner = sparse.diags_array(1 / (diagonal + self.stiffness.diagonal()[:, None]).ravel())
@@ -231,6 +232,15 @@ class _MeshProblem:
         return solution.reshape(nodes.shape)
 
 
+def _product(matrix: sparse.csr_array, vectors: Array) -> Array:
+    """Return `matrix @ vectors` for (n, ndim) vectors. With so few columns, scipy takes far longer."""
+    from volproc.algorithms.stitching.kernels import multiply_sparse
+
+    out = np.empty((matrix.shape[0], vectors.shape[1]))
+    multiply_sparse(matrix.indptr, matrix.indices, matrix.data, np.ascontiguousarray(vectors, float), out)
+    return out
+
+
 def _stiffness_matrix(*counts: int) -> sparse.csr_array:
     """Return the cost of bending, stretching and moving one tile's nodes, as a quadratic form."""
 
@@ -240,7 +250,7 @@ def _stiffness_matrix(*counts: int) -> sparse.csr_array:
         for count, order in zip(counts, orders, strict=True):
             difference = np.diff(np.eye(count), order, axis=0)
             factors.append(sparse.csr_array(difference.T @ difference))
-        return functools.reduce(sparse.kron, factors)
+        return functools.reduce(functools.partial(sparse.kron, format="csr"), factors)
 
     axes = np.eye(len(counts), dtype=int)
     bend = sum(squared_differences(first + second) for first in axes for second in axes)

@@ -1,4 +1,4 @@
-"""The compiled loops, all in 3D. They have a module of their own because numba is slow to import.
+"""The compiled loops. They have a module of their own because numba is slow to import.
 
 They allocate nothing and call no helpers, which shortens the time that the first run spends compiling.
 So they are long, and the caller gives them arrays for scratch space and for their results.
@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import numba
+import numpy as np
 from numba import uint64  # an unsigned index spares numba its test for negative ones
 
 from volproc.algorithms.stitching.sampling import Array
@@ -24,7 +25,7 @@ def sample_through_field(
     field: Array,
     node_coordinates: Vectors,
     coordinates: Vectors,
-    scratch: tuple[Array, Array],
+    scratch: tuple[Array, Array, Array],
     results: tuple[Array, Array, Array],
 ) -> None:
     """Do the work of a `FieldSampler`, one row of its lattice at a time.
@@ -32,12 +33,21 @@ def sample_through_field(
     `data` is (channels, voxels). Beyond it, the value at its edge is repeated. `limits` has a row for each
     axis: the data's first and last coordinate, then the two faces of the box. `results` receives the
     interpolated values, the depths and, unless its third array is empty, the nearest voxels' indices.
+
+    The loops that look values up are kept apart from those that calculate, which can then use SIMD.
     """
-    field_row, points = scratch  # `points` has the z, y, x and depth of each point in a row
+    field_row, indices, numbers = scratch
+    # Each of these has an entry for each point of a row. `steps` and `fractions` have one for each axis too.
+    left_nodes, corners, steps = indices[0], indices[1], indices[2:]
+    past_left_nodes, row_depths, row_corners, fractions = numbers[0], numbers[1], numbers[2], numbers[3:]
     values, depths, nearest = results
     width = len(coordinates[2])
     row_stride = int(limits[2, 1] - limits[2, 0]) + 1
     plane_stride = (int(limits[1, 1] - limits[1, 0]) + 1) * row_stride
+    for x in range(width):
+        left_nodes[x] = int(node_coordinates[2][x])
+        past_left_nodes[x] = node_coordinates[2][x] - left_nodes[x]
+
     done = 0
     for z in range(len(coordinates[0])):
         for y in range(len(coordinates[1])):
@@ -46,55 +56,132 @@ def sample_through_field(
             fz, fy = node_coordinates[0][z] - z0, node_coordinates[1][y] - y0
             z1, y1 = z0 + (fz > 0), y0 + (fy > 0)
             for x in range(width):
-                points[3, x] = 1.0
+                row_depths[x] = 1.0
+                row_corners[x] = 0.0
 
             for axis in range(3):
-                # Interpolate the field in z and y, then along the row, and move the points.
+                # Interpolate the field in z and y, and then along the row.
                 for node in range(field.shape[3]):
                     near = field[axis, z0, y0, node] * (1 - fy) + field[axis, z0, y1, node] * fy
                     far = field[axis, z1, y0, node] * (1 - fy) + field[axis, z1, y1, node] * fy
                     field_row[node] = near * (1 - fz) + far * fz
-                row_coordinate = coordinates[0][z] if axis == 0 else coordinates[1][y]
+                along = fractions[axis]  # holds the displacements first, and the fractions in the end
                 for x in range(width):
-                    node = int(node_coordinates[2][x])
-                    left = field_row[uint64(node)]
-                    right = field_row[uint64(node + 1)]
-                    displacement = left + (right - left) * (node_coordinates[2][x] - node)
-                    points[axis, x] = displacement + (coordinates[2][x] if axis == 2 else row_coordinate)
+                    left = field_row[left_nodes[x]]
+                    right = field_row[left_nodes[x] + uint64(1)]
+                    along[x] = left + (right - left) * past_left_nodes[x]
 
-                # Measure each point's depth in the box, then clip the point to the data.
+                # Move each point, measure its depth in the box, and find the voxel of the data before it.
+                row_coordinate = coordinates[0][z] if axis == 0 else coordinates[1][y]
+                stride = (plane_stride, row_stride, 1)[axis]
                 first, last = limits[axis, 0], limits[axis, 1]
                 low, high = limits[axis, 2], limits[axis, 3]
                 for x in range(width):
-                    point = points[axis, x]
+                    point = along[x] + (coordinates[2][x] if axis == 2 else row_coordinate)
                     depth = point - low if point - low < high - point else high - point
-                    points[3, x] *= depth if depth > 0 else 0.0
+                    row_depths[x] *= depth if depth > 0 else 0.0
                     point = point if point > first else first
                     point = point if point < last else last
-                    points[axis, x] = point - first
+                    whole = np.floor(point - first)
+                    along[x] = point - first - whole
+                    row_corners[x] += whole * stride
+                    steps[axis, x] = stride if point - first > whole else 0
+
+            for x in range(width):
+                depths[uint64(done + x)] = row_depths[x]
+                corners[x] = int(row_corners[x])
+            for x in range(width if len(nearest) else 0):
+                index = corners[x]
+                for axis in range(3):
+                    if fractions[axis, x] >= 0.5:
+                        index += steps[axis, x]
+                nearest[done + x] = index
 
             # Interpolate the data between the eight voxels around each point.
-            for x in range(width):
-                iz, iy, ix = int(points[0, x]), int(points[1, x]), int(points[2, x])
-                fz, fy, fx = points[0, x] - iz, points[1, x] - iy, points[2, x] - ix
-                corner = iz * plane_stride + iy * row_stride + ix
-                out = uint64(done + x)
-                depths[out] = points[3, x]
-                if len(nearest):
-                    nearest[out] = (
-                        corner + (fz >= 0.5) * plane_stride + (fy >= 0.5) * row_stride + (fx >= 0.5)
-                    )
-                dz, dy, dx = uint64((fz > 0) * plane_stride), uint64((fy > 0) * row_stride), uint64(fx > 0)
-                i = uint64(corner)
-                for channel in range(len(values)):
+            for channel in range(len(values)):
+                for x in range(width):
+                    i, dz, dy, dx = corners[x], steps[0, x], steps[1, x], steps[2, x]
+                    fz, fy, fx = fractions[0, x], fractions[1, x], fractions[2, x]
                     z0y0 = data[channel, i] * (1 - fx) + data[channel, i + dx] * fx
                     z0y1 = data[channel, i + dy] * (1 - fx) + data[channel, i + dy + dx] * fx
                     z1y0 = data[channel, i + dz] * (1 - fx) + data[channel, i + dz + dx] * fx
                     z1y1 = data[channel, i + dz + dy] * (1 - fx) + data[channel, i + dz + dy + dx] * fx
                     near_plane = z0y0 * (1 - fy) + z0y1 * fy
                     far_plane = z1y0 * (1 - fy) + z1y1 * fy
-                    values[channel, out] = near_plane * (1 - fz) + far_plane * fz
+                    values[channel, uint64(done + x)] = near_plane * (1 - fz) + far_plane * fz
             done += width
+
+
+@numba.njit(**_OPTIONS)
+def add_to_mean(means: Array, total_weights: Array, begin: Array, values: Array, weights: Array) -> None:
+    """Add `values` to the weighted running `means`, from the voxel `begin` on. Both are (channels, z, y, x).
+
+    Unlike a weighted sum, a running mean gives back exactly the value on which all tiles agree.
+    """
+    depth, height, width = weights.shape
+    for z in range(depth):
+        for y in range(height):
+            totals = total_weights[begin[0] + z, begin[1] + y, begin[2] :]
+            for channel in range(len(values)):
+                row = means[channel, begin[0] + z, begin[1] + y, begin[2] :]
+                for x in range(width):
+                    mean, value, weight = row[x], values[channel, z, y, x], weights[z, y, x]
+                    moved = mean + (value - mean) * (weight / (totals[x] + weight))
+                    moved = mean if value == mean else moved  # infinity less itself would be NaN
+                    moved = value if totals[x] == 0 else moved
+                    row[x] = moved if weight > 0 else mean
+            for x in range(width):
+                totals[x] += weights[z, y, x]
+
+
+@numba.njit(**_OPTIONS)
+def filter_in_place(voxels: Array, stride: int, weights: Array, sums: Array) -> None:
+    """Replace each of the flat `voxels` by a weighted sum of itself and the next ones, `stride` apart.
+
+    The last voxels, which lack some of those, stay as they are. `sums` is scratch space of any length.
+    """
+    length = len(voxels) - (len(weights) - 1) * stride
+    for begin in range(0, length, len(sums)):
+        count = len(sums) if begin + len(sums) < length else length - begin
+        for i in range(count):
+            sums[i] = 0
+        for tap in range(len(weights)):
+            weight = weights[tap]
+            first = uint64(begin + tap * stride)
+            for i in range(count):
+                sums[i] += weight * voxels[first + uint64(i)]
+        for i in range(count):
+            voxels[uint64(begin) + uint64(i)] = sums[i]
+
+
+@numba.njit(**_OPTIONS)
+def sum_spans(data: Array, begins: Array, ends: Array, running: Array, sums: Array) -> None:
+    """Set `sums[:, k]` to the sum of `data[:, begins[k]:ends[k]]` along the second of its three axes.
+
+    `running` is scratch space. It holds zeros, and has one row more than `data[0]`.
+    """
+    for outer in range(len(data)):
+        for row in range(data.shape[1]):
+            for i in range(data.shape[2]):
+                running[row + 1, i] = running[row, i] + data[outer, row, i]
+        for span in range(len(begins)):
+            begin, end = begins[span], ends[span]
+            for i in range(data.shape[2]):
+                sums[outer, span, i] = running[end, i] - running[begin, i]
+
+
+@numba.njit(**_OPTIONS)
+def multiply_sparse(row_starts: Array, columns: Array, entries: Array, vectors: Array, out: Array) -> None:
+    """Fill `out` with the product of a CSR matrix and `vectors`, which have two or three columns."""
+    last = uint64(vectors.shape[1] - 1)  # with two columns, the second is computed twice
+    for row in range(len(out)):
+        first_sum = second_sum = last_sum = 0.0
+        for k in range(uint64(row_starts[row]), uint64(row_starts[row + 1])):
+            column = uint64(columns[k])
+            first_sum += entries[k] * vectors[column, 0]
+            second_sum += entries[k] * vectors[column, 1]
+            last_sum += entries[k] * vectors[column, last]
+        out[row, 0], out[row, 1], out[row, last] = first_sum, second_sum, last_sum
 
 
 @numba.njit(fastmath=True, **_OPTIONS)

@@ -11,7 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from volproc.algorithms.stitching.sampling import MIN_BINNED_LENGTH, Array, along, bin_means, sample_lattice
+from volproc.algorithms.stitching.sampling import (
+    MIN_BINNED_LENGTH,
+    Array,
+    along,
+    bin_means,
+    blur,
+    gaussian_weights,
+    sample_lattice,
+)
 from volproc.algorithms.stitching.warping import FieldSampler, as_3d
 
 _MIN_ERROR = 0.03  # voxels; no patch is trusted more than this, however clean it is
@@ -140,7 +148,8 @@ def _preprocess(a: Array, b: Array) -> tuple[Array, Array]:
 def _smooth(data: Array) -> Array:
     """Return `data` centred, scaled to at most 1, and blurred a little."""
     data = data - np.float32(data.mean())
-    return ndimage.gaussian_filter(data / (np.abs(data).max() or 1), 1, radius=2)
+    data /= np.abs(data).max() or 1
+    return blur(data, gaussian_weights(1, radius=2))
 
 
 def _fit_shading(data: Array) -> list[Array]:
@@ -152,10 +161,11 @@ def _fit_shading(data: Array) -> list[Array]:
             continue
         planes = np.moveaxis(data, axis, 0)
         subsample = [slice(None, None, 1 + width // samples) for width in planes.shape[1:]]
-        medians = np.median(planes[(..., *subsample)].reshape(length, -1), 1)
-        coordinates = np.arange(length)
-        parabola = np.polynomial.Polynomial.fit(coordinates, medians, 2)
-        parabolas.append(along(parabola(coordinates).astype(np.float32), axis, data.ndim))
+        ordered = np.sort(planes[(..., *subsample)].reshape(length, -1))  # far quicker than np.median
+        medians = (ordered[:, ordered.shape[1] // 2] + ordered[:, (ordered.shape[1] - 1) // 2]) / 2
+        powers = np.vander(np.linspace(-1, 1, length), 3)
+        parabola = powers @ np.linalg.solve(powers.T @ powers, powers.T @ medians)
+        parabolas.append(along(parabola.astype(np.float32), axis, data.ndim))
     return parabolas
 
 

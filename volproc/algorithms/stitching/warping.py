@@ -122,7 +122,8 @@ class FieldSampler:
         depths = np.empty([len(vector) for vector in self.coordinates], np.float32)
         values = np.empty((len(data), depths.size), data.dtype)
         nearest = np.empty(0 if len(data) else depths.size, np.intp)
-        scratch = np.zeros(field.shape[3] + 1), np.empty((4, depths.shape[-1]))
+        width = depths.shape[-1]
+        scratch = np.zeros(field.shape[3] + 1), np.empty((5, width), np.uint64), np.empty((6, width))
         sample_through_field(
             data.reshape(len(data), math.prod(shape)),
             limits,
