@@ -13,6 +13,6 @@ microscope's stage put a tile. A *link* is a pair of overlapping tiles, with the
 6. `shading.fit_field` estimates the shading from the overlaps, if that is asked for.
 7. `blending.blend_tiles` computes a block of the fused volume from the placed and warped tiles.
 
-Several steps use `sampling` (binning and interpolation), `warping` (meshes, and sampling through them)
-and `kernels` (the compiled loops).
+Several steps use `sampling` (binning and interpolation), `blurring`, `warping` (meshes, and sampling
+through them) and `kernels` (the compiled loops).
 """

@@ -11,8 +11,9 @@ from collections.abc import Callable
 import numpy as np
 from scipy import fft, ndimage
 
+from volproc.algorithms.stitching.blurring import blur, gaussian_weights
 from volproc.algorithms.stitching.confidence import Match
-from volproc.algorithms.stitching.sampling import Array, along, blur, gaussian_weights
+from volproc.algorithms.stitching.sampling import Array, along
 
 _MIN_OVERLAP_WIDTH = 4  # voxels, along each axis that has as many
 _MIN_OVERLAP_VOXELS = 64

@@ -11,15 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from volproc.algorithms.stitching.sampling import (
-    MIN_BINNED_LENGTH,
-    Array,
-    along,
-    bin_means,
-    blur,
-    gaussian_weights,
-    sample_lattice,
-)
+from volproc.algorithms.stitching.blurring import blur, gaussian_weights
+from volproc.algorithms.stitching.sampling import MIN_BINNED_LENGTH, Array, along, bin_means, sample_lattice
 from volproc.algorithms.stitching.warping import FieldSampler, as_3d
 
 _MIN_ERROR = 0.03  # voxels; no patch is trusted more than this, however clean it is

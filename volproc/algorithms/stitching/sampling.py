@@ -1,8 +1,7 @@
-"""Binning, blurring and linear interpolation."""
+"""Binning and linear interpolation."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 Array = NDArray[Any]
 MAX_OVERLAP_VOXELS = 2**22  # a larger overlap is binned as it is read
 MIN_BINNED_LENGTH = 24  # binning avoids making an axis shorter than this
-_FILTERED_AT_ONCE = 1024  # voxels, whose sums stay in the processor's fastest cache
 
 
 def along(values: Array, axis: int, ndim: int) -> Array:
@@ -51,26 +49,6 @@ def choose_bins(
             bins[finest_axis] += 1
         else:
             bins[binned_shape.argmax()] += 1
-
-
-def gaussian_weights(sigma: float, radius: int) -> Array:
-    """Return the weights for `blur` that make it a Gaussian filter."""
-    weights = np.exp(-0.5 / sigma**2 * np.arange(-radius, radius + 1) ** 2)
-    return weights / weights.sum()
-
-
-def blur(data: Array, weights: Array) -> Array:
-    """Return float32 `data` filtered along each axis with an odd number of `weights`. Edges are mirrored.
-
-    `scipy.ndimage.correlate1d` gives the same, but takes several times as long.
-    """
-    from volproc.algorithms.stitching.kernels import filter_in_place
-
-    padded = np.pad(np.ascontiguousarray(data), len(weights) // 2, "symmetric")
-    scratch = np.empty(_FILTERED_AT_ONCE)
-    for axis in range(data.ndim):
-        filter_in_place(padded.reshape(-1), math.prod(padded.shape[axis + 1 :]), weights, scratch)
-    return padded[tuple(map(slice, data.shape))].copy()
 
 
 def sample_lattice(data: Array, coordinates: Sequence[Array], begin: ArrayLike = 0) -> Array:
