@@ -38,7 +38,7 @@ def test_the_flags_reach_the_threshold_and_the_mask(segment, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", "cellpose, threshold, watershed. See"),
+        ("", "cellpose, mutex-watershed, threshold, watershed. See"),
         ("--model watershed", "needs --diameter"),
         ("--model threshold --diameter 8", "--diameter has no effect"),
         ("--model threshold --block 8,8", "3 spatial axes"),

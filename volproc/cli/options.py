@@ -114,10 +114,28 @@ each_option = click.option("--each", is_flag=True, help="IN is many images. A pl
 def open_source(source: str, each: bool, opening: dict[str, Any]) -> Any:
     """Return the input of a command: a collection with `each`, or if it is a plate, and else a volume."""
     import volproc as vp
+
+    return (
+        vp.open_images(source, **opening)
+        if each or _is_plate(source, opening)
+        else vp.open(source, **opening)
+    )
+
+
+def open_labels(source: str, each: bool, opening: dict[str, Any]) -> Any:
+    """As `open_source`, for an input that holds ids."""
+    import volproc as vp
+    from volproc.graph.volume import open_ids
+
+    if each or _is_plate(source, opening):
+        return vp.open_images(source, **{"labels": True} | opening)
+    return open_ids(source, **opening)
+
+
+def _is_plate(source: str, opening: dict[str, Any]) -> bool:
     from volproc.storage.collections import finding, plate_files
 
-    is_plate = plate_files.names_wells(opening.get("pattern")) or finding.is_plate_of_several(source)
-    return vp.open_images(source, **opening) if each or is_plate else vp.open(source, **opening)
+    return plate_files.names_wells(opening.get("pattern")) or finding.is_plate_of_several(source)
 
 
 def open_beside(source: Any, path: str, opening: dict[str, Any]) -> Any:

@@ -425,11 +425,18 @@ def open(
 
 
 @reopenable
-def open_ids(source: Any) -> Volume:
+def open_ids(source: Any, **options: Any) -> Volume:
     """Open labels or a mask. Unlike `open`, this takes a picture with a palette for its indices."""
     if isinstance(source, str | os.PathLike):
-        return Volume(InputOrigin(open_levels(source, labels=True)))
-    return open(source)
+        readers = open_levels(
+            source,
+            axes=options.pop("axes", None),
+            pattern=options.pop("pattern", None),
+            recalibrated="voxel_size" in options,
+            labels=options.get("labels", True),
+        )
+        source = Volume(InputOrigin(readers))
+    return open(source, **options)
 
 
 def _filled_by(result: Result, volume: Volume) -> Volume:

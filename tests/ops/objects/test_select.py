@@ -98,3 +98,27 @@ def test_the_command_keeps_its_query_as_text(tmp_path):
     validate(out)
     assert volproc("resume", out).returncode == 0
     assert "Object sizes" in open(volproc("report", out).stdout.strip()).read()  # noqa: SIM115
+
+
+def test_text_that_a_spreadsheet_would_run_stays_text_in_a_csv(tmp_path):
+    names = ["+1", "'=quoted", "=1+1", "@sum", "plain"]
+    images = vp.open_images(dict.fromkeys(names, np.ones((2, 2), np.uint8)))
+    table = vp.measure(images, tmp_path / "cells.csv")
+    run(table)
+    assert pd.read_csv(table.path).image.tolist() == ["'+1", "''=quoted", "'=1+1", "'@sum", "plain"]
+    assert table.read().image.tolist() == names
+
+    selected = vp.select(images, tmp_path / "selected", table=table.path, where="image == '=1+1'")
+    run(selected)
+    assert [name for name in names if selected[name].read().any()] == ["=1+1"]
+
+
+def test_a_csv_from_a_spreadsheet_may_have_cleared_rows_but_no_semicolons(tmp_path):
+    table = tmp_path / "cells.csv"
+    table.write_text("\ufefflabel, keep\r\n1,TRUE\r\n,\r\n2,FALSE\r\n3,TRUE\r\n")
+    kept = made(vp.select(np.uint8([[1, 2, 3]]), tmp_path / "kept.zarr", table=table, where="keep"))
+    assert kept.read().tolist() == [[1, 0, 3]]
+
+    table.write_text("label;volume\n1;4\n")
+    with pytest.raises(vp.InputError, match="semicolons"):
+        vp.select(np.uint8([[1, 2, 3]]), tmp_path / "other.zarr", table=table, where="volume > 1")

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from volproc.cli.options import INTS, channel_value, each_option, open_beside, open_source, source_options
+from volproc.cli.options import INTS, channel_value, each_option, open_beside, open_labels, source_options
 from volproc.cli.running import Runner, run_options
 
 _LABELS_ONLY = ("channel", "axes", "labels", "pattern")  # flags that do not apply to the intensity
@@ -56,7 +56,7 @@ def measure(
         "pattern": intensity_pattern,
     }
     intensity_opening = {key: value for key, value in flags.items() if value is not None}
-    labels = open_source(source, each, opening)
+    labels = open_labels(source, each, opening)
     shared = {key: value for key, value in opening.items() if key not in _LABELS_ONLY}
     image = None
     if intensity is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from volproc.cli.options import INTS, each_option, open_source, source_options
+from volproc.cli.options import INTS, each_option, open_labels, source_options
 from volproc.cli.running import Runner, run_options
 
 
@@ -26,4 +26,4 @@ def mesh(source: str, out: str, each: bool, opening: dict[str, Any], runner: Run
     """
     import volproc as vp
 
-    runner(vp.mesh(open_source(source, each, opening), out, **options))
+    runner(vp.mesh(open_labels(source, each, opening), out, **options))

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from volproc.cli.options import INTS, each_option, open_source, source_options, storage_options
+from volproc.cli.options import INTS, each_option, open_labels, source_options, storage_options
 from volproc.cli.running import Runner, run_options
 
 
@@ -29,4 +29,4 @@ def select(
     """
     import volproc as vp
 
-    runner(vp.select(open_source(source, each, {"labels": True} | opening), out, **options))
+    runner(vp.select(open_labels(source, each, opening), out, **options))

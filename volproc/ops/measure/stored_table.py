@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import TYPE_CHECKING, Any
 
 from volproc.errors import InputError
@@ -50,6 +51,14 @@ class StoredTable(Result):
             frame = read_table(self.path, dict.fromkeys((*PLACE_COLUMNS, *_ID_COLUMNS), TEXT))
         except ValueError as error:
             raise InputError(f"{self.path} cannot be read as a table: {error}") from None
+        if len(frame.columns) == 1 and re.search("[;\t]", frame.columns[0]):
+            raise InputError(
+                f"{self.path} has semicolons or tabs between its columns; "
+                "save it with commas there, and with decimal points"
+            )
+        frame = frame.rename(columns=str.strip)
+        is_blank = (frame.isna() | (frame == "")).all(axis=1)  # as a spreadsheet saves a row that was cleared
+        frame = frame[~is_blank].infer_objects()
         for name in frame.columns.intersection(_ID_COLUMNS):
             frame[name] = pd.to_numeric(frame[name], errors="coerce")
         return frame

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,8 @@ FORMAT = 1  # the version of the columns, which a Parquet file states in its met
 _SUFFIXES = (".parquet", ".pq", ".csv")
 PLACE_COLUMNS = ("image", "well", "row", "column", "field")  # they say which image of a collection has a row
 TEXT = np.dtype(object)
+# A spreadsheet would run such text as a formula, so in a CSV file it gets an apostrophe in front.
+_FORMULA = r"'*[=+\-@\t\r]"
 
 Columns = dict[str, NDArray[Any]]
 Types = dict[str, np.dtype[Any]]
@@ -56,11 +59,18 @@ def write_table(
     first = next(parts)
     types = {name: _arrow_type(column.dtype) for name, column in first.items()}
     schema = pa.schema(types, metadata={"volproc_format": str(FORMAT), "unit": unit or ""})
-    # The CSV writer writes integers digit for digit, and quotes each column name.
-    open_writer = csv.CSVWriter if _is_csv(output.path) else parquet.ParquetWriter
+    tables: Iterable[Any] = (
+        pa.table([pa.array(part[name], types[name]) for name in types], schema=schema)
+        for part in itertools.chain([first], parts)
+    )
+    open_writer = parquet.ParquetWriter
+    if _is_csv(output.path):
+        open_writer = csv.CSVWriter  # it writes integers digit for digit, and quotes all text
+        tables = map(_with_formulas_as_text, tables)
+        schema = _with_formulas_as_text(schema.empty_table()).schema
     with output.writing(workdir) as file, open_writer(file, schema) as writer:
-        for part in itertools.chain([first], parts):
-            writer.write_table(pa.table([pa.array(part[name], types[name]) for name in types], schema=schema))
+        for table in tables:
+            writer.write_table(table)
 
 
 def read_table(path: str, csv_types: Types) -> pd.DataFrame:
@@ -72,7 +82,8 @@ def read_table(path: str, csv_types: Types) -> pd.DataFrame:
         if not _is_csv(path):
             return parquet.read_table(file).to_pandas()
         types = {name: _arrow_type(dtype) for name, dtype in csv_types.items()}
-        return csv.read_csv(file, convert_options=csv.ConvertOptions(column_types=types)).to_pandas()
+        table = csv.read_csv(file, convert_options=csv.ConvertOptions(column_types=types))
+    return _replace_in_text(table, f"^'({_FORMULA})", r"\1").to_pandas()
 
 
 def unit_of(path: str) -> str | None:
@@ -85,6 +96,24 @@ def unit_of(path: str) -> str | None:
     with pa.OSFile(os.fsencode(path)) as file:
         metadata = parquet.read_schema(file).metadata or {}
     return normalise_unit(metadata.get(b"unit", b"").decode()) if b"volproc_format" in metadata else None
+
+
+def _with_formulas_as_text(table: Any) -> Any:
+    return _replace_in_text(table, f"^({_FORMULA})", r"'\1")
+
+
+def _replace_in_text(table: Any, pattern: str, replacement: str) -> Any:
+    """Return a pyarrow table in whose text, and in whose header, a regular expression is replaced."""
+    import pyarrow as pa
+    from pyarrow import compute
+
+    columns = [
+        compute.replace_substring_regex(column, pattern, replacement)
+        if column.type == pa.string()
+        else column
+        for column in table.columns
+    ]
+    return pa.table(columns, names=[re.sub(pattern, replacement, name) for name in table.column_names])
 
 
 def _arrow_type(dtype: np.dtype[Any]) -> Any:
