@@ -7,6 +7,7 @@ from pathlib import Path
 
 NAMES = [
     "threshold",
+    "sparse",
     "cellpose3d",
     "flows",
     "pyramid",

@@ -19,11 +19,12 @@ SHAPE, BALLS, BLOCK, THRESHOLD, RADII, WORKERS = (512, 512, 1024), 16_000, 128, 
 STORES = f"""
 import tensorstore as ts
 
-raw = ts.open({{"driver": "zarr3", "kvstore": "file://raw.zarr"}}).result()
+raw = ts.open({{"driver": "zarr3", "kvstore": {{"driver": "file", "path": "raw.zarr"}}}}).result()
 
 def create(path, dtype):
     codecs = [{{"name": "bytes"}}, {{"name": "zstd", "configuration": {{"level": 1}}}}]
-    spec = {{"driver": "zarr3", "kvstore": "file://" + path, "metadata": {{"codecs": codecs}}}}
+    store = {{"driver": "file", "path": path}}
+    spec = {{"driver": "zarr3", "kvstore": store, "metadata": {{"codecs": codecs}}}}
     layout = ts.ChunkLayout(chunk_shape=[{BLOCK}] * 3)
     return ts.open(spec, create=True, shape=raw.shape, dtype=dtype, chunk_layout=layout).result()
 """

@@ -35,7 +35,7 @@ class Runs:
     def of(cls, labels: NDArray[Any]) -> Runs:
         """Return the runs of a label array."""
         starts, lengths, values = row_runs(labels)
-        foreground = np.flatnonzero(values)
+        foreground = np.flatnonzero(values != 0)
         begins = np.array(np.unravel_index(starts[foreground], labels.shape))
         return cls(labels.shape, values[foreground], begins, lengths[foreground])
 
@@ -44,15 +44,19 @@ class Runs:
         bounds = np.array([part.indices(size)[:2] for part, size in zip(box, self.shape, strict=True)])
         origin = bounds[:, 0]
         shape = bounds[:, 1] - origin
+        if tuple(shape) == self.shape:
+            return self
 
         begins = self.begins - origin[:, None]
         ends = np.minimum(begins[-1] + self.lengths, shape[-1])
         begins[-1] = np.maximum(begins[-1], 0)
         lengths = ends - begins[-1]
 
-        begins_inside = ((begins >= 0) & (begins < shape[:, None])).all(axis=0)
-        keep = begins_inside & (lengths > 0)
-        return Runs(tuple(shape.tolist()), self.labels[keep], begins[:, keep], lengths[keep])
+        is_inside = lengths > 0
+        for along, length in zip(begins[:-1], shape[:-1], strict=True):
+            is_inside &= (along >= 0) & (along < length)
+        keep = np.flatnonzero(is_inside)
+        return Runs(tuple(shape.tolist()), self.labels[keep], begins.take(keep, axis=1), lengths[keep])
 
     def renumbered(self, ids: NDArray[Any]) -> Runs:
         """Return only the objects with the given sorted `ids`, numbered 1, 2 and so on."""
@@ -60,7 +64,7 @@ class Runs:
         in_range = np.flatnonzero(positions < len(ids))
         is_listed = ids[positions[in_range]] == self.labels[in_range]
         keep = in_range[is_listed]
-        return Runs(self.shape, positions[keep] + 1, self.begins[:, keep], self.lengths[keep])
+        return Runs(self.shape, positions[keep] + 1, self.begins.take(keep, axis=1), self.lengths[keep])
 
     def stretches(self) -> tuple[NDArray[np.uint32], NDArray[np.intp]]:
         """Return the values and the repeats from which `numpy.repeat` makes the raveled label array."""

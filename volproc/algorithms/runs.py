@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 def row_runs(data: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[Any]]:
     """Find the runs along the last axis. Return their starts in `data.ravel()`, their lengths and values."""
-    starts_a_run = np.ones(data.shape, bool)
-    np.not_equal(data[..., 1:], data[..., :-1], out=starts_a_run[..., 1:])
+    voxels = data.ravel()
+    starts_a_run = np.empty(data.size, bool)
+    np.not_equal(voxels[1:], voxels[:-1], out=starts_a_run[1:])  # far quicker than comparing row by row
+    starts_a_run[:: max(data.shape[-1], 1)] = True
     starts = np.flatnonzero(starts_a_run)
     lengths = np.diff(starts, append=data.size)
-    return starts, lengths, data.ravel()[starts]
+    return starts, lengths, voxels[starts]
 
 
 def rank_values(data: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int32]]:

@@ -12,6 +12,9 @@ from volproc.launch.base import require_count
 from volproc.launch.devices import inherited_gpus, installed_gpus, showing_only
 from volproc.launch.processes import Process, ProcessLauncher, spawn
 
+# By default, glibc hands a block's arrays back to the system, which has to clear them for the next block.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20)}
+
 
 @dataclass(frozen=True)
 class Local(ProcessLauncher):
@@ -68,6 +71,7 @@ class Local(ProcessLauncher):
         return self.threads
 
     def start(self, slot: int, command: Sequence[str], log: Path, env: Mapping[str, str]) -> Process:
+        env = {**_KEEP_FREED_MEMORY, **os.environ, **env}
         if self.gpus:
             device = device_ids(self.gpus)[slot % len(self.gpus)]
             env = {**env, **showing_only(device)}

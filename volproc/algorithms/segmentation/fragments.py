@@ -21,7 +21,7 @@ Columns = dict[str, NDArray[Any]]  # named columns of equal length
 
 def fragments(
     labels: NDArray[Any], core: Box, compared: Box, inside: NDArray[np.bool_] | None = None
-) -> tuple[NDArray[np.uint32], Runs, int] | None:
+) -> tuple[Runs, Runs, int] | None:
     """Return the fragments of a block, or None if it has none.
 
     Parameters
@@ -50,9 +50,8 @@ def fragments(
     ids = np.unique(runs.cropped(compared).labels)
     if len(ids) == 0:
         return None
-    runs = runs.renumbered(ids)
-    unmasked = runs.to_array()
-    seen = runs if inside is None else Runs.of(_connected_to_core(unmasked * inside, core))
+    unmasked = runs.renumbered(ids)
+    seen = unmasked if inside is None else Runs.of(_connected_to_core(unmasked.to_array() * inside, core))
     return unmasked, seen, len(ids)
 
 

@@ -160,7 +160,7 @@ class FragmentStore:
                 yield direction, other
 
     def _cut_slabs(
-        self, index: int, crop: Box, labels: NDArray[Any], inside: NDArray[np.bool_] | None
+        self, index: int, crop: Box, labels: Runs, inside: NDArray[np.bool_] | None
     ) -> dict[str, NDArray[Any]]:
         """Return a block's slabs that are not empty, by the name of their side."""
         here = (0,) * len(crop)
@@ -179,9 +179,9 @@ class FragmentStore:
         for direction, between in directions(len(crop)).items():
             is_needed = not between or any(map(may_be_masked_out, between))
             if is_needed and neighbour(self.grid, index, direction) is not None:
-                slab = labels[part_within(self._slab_box(index, direction), crop)]
-                if slab.any():
-                    slabs[side_name(direction)] = slab.copy()
+                slab = labels.cropped(part_within(self._slab_box(index, direction), crop))
+                if len(slab.labels) > 0:
+                    slabs[side_name(direction)] = slab.to_array()
         return slabs
 
     def _slab_box(self, index: int, direction: Direction) -> Box:

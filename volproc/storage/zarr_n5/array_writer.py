@@ -28,6 +28,7 @@ from volproc.storage.zarr_n5.nodes import Node
 
 # How tensorstore's errors begin when it cannot decode a chunk or shard.
 _DAMAGED_FILE = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "DATA_LOSS", "OUT_OF_RANGE")
+_SAMPLED_ROW_STEP = 16
 _UNFINISHED_FILE = re.compile(r"\d+_[0-9a-f]{16}\.__lock")  # tensorstore renames it once it is whole
 
 
@@ -64,8 +65,7 @@ class ArrayWriter(ChunkedReader):
             for at, length, part in zip(position, self.file_shape, index, strict=True):
                 begin = at * length - part.start
                 within_data.append(slice(begin, begin + length))
-            voxels = data[tuple(within_data)]
-            yield self._number(position), bool(voxels.flat[0] or voxels.any())  # one voxel often settles it
+            yield self._number(position), _has_nonzero(data[tuple(within_data)])
 
     @outages.waits
     def stored_files(self) -> NDArray[np.bool_]:
@@ -157,6 +157,11 @@ class ArrayWriter(ChunkedReader):
             end = math.ceil(part.stop / file_length) if at_the_end else part.stop // file_length
             ranges.append(range(first, end))
         return itertools.product(*ranges)
+
+
+def _has_nonzero(voxels: NDArray[Any]) -> bool:
+    """Return `voxels.any()`. That reads them all, whereas one voxel or a few rows often settle it."""
+    return bool(voxels.flat[0] or voxels[..., ::_SAMPLED_ROW_STEP, :].any() or voxels.any())
 
 
 def _numbered_files(folder: str, depth: int) -> Iterator[list[str]]:
