@@ -192,4 +192,4 @@ def _read_json(folder: str, name: str) -> Json | None:
 
 
 def _write_json(folder: str, name: str, document: Json) -> None:
-    paths.write(folder, name, json.dumps(document, indent=1).encode())
+    paths.write(folder, name, json.dumps(document).encode())  # indenting would take ten times as long
