@@ -21,19 +21,40 @@ from volproc.text import aligned, counted
 
 @dataclass(frozen=True)
 class PlannedStage:
-    """One stage of a `Plan`."""
+    """One stage of a `Plan`.
 
-    output: str  # the path of the output that the stage belongs to
+    Attributes
+    ----------
+    output, name : str
+        The path of the output that the stage belongs to, and the stage's name.
+    blocks, done : int
+        The number of blocks, and how many of them earlier runs finished. A mask or a sparse source may leave
+        some blocks without work.
+    block, halo : tuple of int
+        Their shapes, in voxels.
+    overhead : float
+        The voxels that are read for each voxel that is written.
+    memory : int
+        An estimate for each worker, in bytes.
+    disk : int
+        The most bytes that the stage leaves in the work folder, or 0 if they are few.
+    needs : {"cpu", "gpu"}
+        The class of worker.
+    detail : str
+        A few words, such as the method that was chosen.
+    """
+
+    output: str
     name: str
-    blocks: int  # a mask may leave out some of them
-    done: int  # the blocks that earlier runs finished
+    blocks: int
+    done: int
     block: tuple[int, ...]
     halo: tuple[int, ...]
-    overhead: float  # the voxels that are read for each voxel that is written
-    memory: int  # an estimate for each worker, in bytes
-    needs: str  # the class of worker
-    detail: str  # such as the method that was chosen
-    disk: int  # the most bytes that it leaves in the work folder, or 0 if they are few
+    overhead: float
+    memory: int
+    needs: str
+    detail: str
+    disk: int
 
 
 @dataclass(frozen=True)

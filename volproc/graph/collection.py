@@ -22,6 +22,12 @@ class Collection(Mapping[str, Volume]):
     An operation takes a collection in place of a volume, and then returns one. An image that cannot be read
     keeps its name here. Looking it up raises `InputError`, and a run reports it after computing the others.
 
+    Notes
+    -----
+    The `out` of an operation says where each image's result goes. ``{name}`` in it stands for the image's
+    name, and a leading ``{path}`` for its path. Any other `out` becomes a plate if the collection is one, and
+    otherwise a folder of NAME.ome.zarr. A table is one file for all images.
+
     Examples
     --------
     >>> import numpy as np
@@ -70,7 +76,8 @@ def open_images(source: Any, **open_options: Any) -> Collection:
     source : path, URL, list, dict or Collection
         An OME-Zarr plate, a file or container of several images, a folder, or a glob. Or a list or dict of
         anything that `vp.open` takes. A field of a plate is named by its path, such as "B/03/0", and a file
-        by its stem. A dict with names like those of fields is a plate.
+        by its stem. A dict with names like those of fields is a plate. Results of volproc that lie beside the
+        images are left out.
     **open_options
         The options of `vp.open`, such as `channel`, for each image. A `pattern` with `{well}` and `{field}`
         groups the files of a folder into a plate, as in "_{well}_s{field}_w{c}".

@@ -81,6 +81,20 @@ def pyramid(
         Level 0 of the pyramid. `vp.open(result, level=1)` gives the next level. Nothing is computed until
         one of them is passed to `vp.run`.
 
+    Notes
+    -----
+    Each level is made from the one before it. "mean" rounds halves to even. "gaussian" has a sigma of a third
+    of the coarse voxel. "mode" counts 0 too, and takes the smallest of several. "nearest" takes the later of
+    two voxels. "max" keeps thin structures visible. An odd edge is kept and does not darken, and NaN is left
+    out. Each level states the position of its first voxel's centre.
+
+    Levels that are added in place follow those that the image came with, so `factors` must begin with the
+    steps that it has. Nothing that was computed from level 0 becomes stale. "redo" and `overwrite` replace
+    only the added levels. A channel or region of an image needs `out`, and so do axes in another order.
+
+    OME-Zarr requires labels at ``image.ome.zarr/labels/NAME`` to have as many levels as their image. Those
+    that volproc wrote follow the image by themselves. For others, call this function on the labels.
+
     Examples
     --------
     >>> import numpy as np

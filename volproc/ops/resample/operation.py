@@ -89,6 +89,12 @@ def resample(
     Volume
         The source on the target grid. Nothing is computed until it is passed to `vp.run`.
 
+    Notes
+    -----
+    A target voxel is inside the source if its centre is, or for "mean" and "mode" if any part of it is. Edges
+    do not fade towards `fill`, and NaN does not spread. A target that misses the source is refused, and so is
+    a pair of volumes of which only one states a voxel size.
+
     Examples
     --------
     >>> import numpy as np

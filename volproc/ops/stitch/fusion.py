@@ -87,6 +87,12 @@ def fuse(
         The lazy fused volume, which is 0 where no tile lies. Pass it to `vp.run`. Its shape is known only
         once the layout is finished.
 
+    Notes
+    -----
+    Tiles at whole-voxel positions are copied exactly, and others are interpolated linearly. A layout also
+    serves for other files of the same shapes, such as those of another channel. They are matched to it by
+    path, or else by name, by stage position, or by order.
+
     Examples
     --------
     >>> import numpy as np

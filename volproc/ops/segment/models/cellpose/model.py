@@ -72,7 +72,8 @@ class Cellpose(Model):
     **eval_options : dict
         Options for `CellposeModel.eval`, such as `cellprob_threshold`. A 3D volume gets ``do_3D=True``
         unless `stitch_threshold` is given, and gets `anisotropy` from its voxel size. `channels` picks the
-        channels that the network gets, by name or counted from 1.
+        channels that the network gets, by name or counted from 1. Version 4 takes up to three, and version 3
+        usually two.
 
     Examples
     --------
