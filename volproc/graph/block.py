@@ -148,10 +148,11 @@ class Block:
         roi : funlib.geometry.Roi, optional
             The region that `data` covers, if not `write_roi`. It must consist of whole chunks.
         """
-        writer = self._stage.writer(volume)
-        meta = writer.meta
-        if roi is None:
-            roi = self.write_roi
+        self.write_copy(volume, data, self.write_roi if roi is None else roi, original=None)
+
+    def write_copy(self, volume: Volume, data: NDArray[Any], roi: Roi, original: Volume | None) -> None:
+        """Do as `write`. If `data` is the same region of an input, name that: its files may be copied."""
+        meta = self._stage.writer(volume).meta
         if meta.spatial_shape == self._stage.grid.shape and not self.write_roi.contains(roi):
             raise VolprocError(f"{roi} is outside the block, {self.write_roi}")
         _require_whole_chunks(meta, roi)
@@ -162,7 +163,7 @@ class Block:
         # The write happens while the next block is computed, so an array that may change is copied.
         data = cast_exactly(data, meta.dtype, copy=self._stage.reuses_arrays)
         box = region_index(meta, self.time, roi)
-        self.defer(partial(self._write_now, volume, box, data.reshape(shape_of(box))))
+        self.defer(partial(self._write_now, volume, box, data.reshape(shape_of(box)), original))
 
     def defer(self, write: Callable[[], object]) -> None:
         """Have `write` called just before the block is recorded, unless a newer run has taken over."""
@@ -184,10 +185,10 @@ class Block:
             )
         return read_region(stage.reader(volume), self.time, roi)
 
-    def _write_now(self, volume: Volume, box: Box, data: NDArray[Any]) -> None:
+    def _write_now(self, volume: Volume, box: Box, data: NDArray[Any], original: Volume | None) -> None:
         """Write a box of a volume, and note which files that leaves."""
         writer = self._stage.writer(volume)
-        writer.write(box, data)
+        writer.write(box, data, None if original is None else self._stage.reader(original))
         files = self.files.setdefault(self._stage.written_volumes().index(volume), set())
         for number, is_stored in writer.files_of(box, data):
             if is_stored:

@@ -1,5 +1,6 @@
 import json
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 import volproc as vp
 from tests import resampled
 from tests.properties import examples
-from tests.scaled import interrupted, levels, made, noise, run, validate
+from tests.scaled import files, interrupted, levels, made, noise, run, validate
 from volproc.storage.reader import Reader
 
 METHODS = ["mean", "gaussian", "mode", "nearest", "max", "min"]
@@ -58,6 +59,39 @@ def test_blocks_do_not_show(method, chunks, block):
     parts = build(data, chunks, "parts.zarr", factors=[2, 3, 2], method=method, block=block)
     for one, other in zip(whole, parts, strict=True):
         np.testing.assert_array_equal(one.read(), other.read())
+
+
+@pytest.mark.parametrize(
+    ("storage", "other_storage", "opening", "is_copied"),
+    [
+        ({}, {}, {}, True),
+        ({"format": "ome-zarr-0.4"}, {}, {}, True),
+        ({"shards": 8}, {}, {}, True),
+        ({}, {"chunks": 2}, {}, False),
+        ({}, {"shards": 8}, {}, False),
+        ({}, {"codec": "gzip"}, {}, False),
+        ({}, {"format": "ome-zarr-0.4"}, {}, False),
+        ({}, {}, {"axes": "cxyz"}, False),
+        ({}, {}, {"channel": [1, 0]}, False),
+    ],
+)
+def test_files_of_level_0_are_copied_only_if_they_suit(
+    monkeypatch, storage, other_storage, opening, is_copied
+):
+    data = noise((2, 11, 11, 11))
+    data[:, :8, :8, :8] = 0
+    storage = {"chunks": 4} | storage
+    made(vp.convert(vp.open(data, axes="czyx"), "raw.ome.zarr", storage=vp.Storage(**storage)))
+    source = vp.open("raw.ome.zarr", **opening)
+    copied, read_bytes = [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: copied.append(path) or read_bytes(path))
+    options = {"factors": [2], "storage": vp.Storage(**storage | other_storage)}
+    found = levels(made(vp.pyramid(source, "out.ome.zarr", **options)).path)
+    assert any(path.name.isdecimal() for path in copied) == is_copied
+    assert np.array_equal(zarr.open_array("out.ome.zarr/s0")[:], source.read())
+    expected = levels(made(vp.pyramid(vp.open(source.read(), axes="czyx"), "plain.ome.zarr", **options)).path)
+    assert np.array_equal(found[1].read(), expected[1].read())
+    assert files("out.ome.zarr/s0").keys() == files("plain.ome.zarr/s0").keys()
 
 
 @pytest.mark.parametrize("method", [None, "nearest", "max", "min"])

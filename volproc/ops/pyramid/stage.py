@@ -131,7 +131,9 @@ class LevelsStage(Stage):
                     resampler = self._resampler(level, read, source_chunks if level == self.first else None)
                     data = resampler([along[part] for along, part in zip(taps[level], box, strict=True)])
                 read = partial(_crop, data, box)  # the next level is made from this array
-                block.write(self.outputs[level - self.first], read(to_write[level]), roi_of(to_write[level]))
+                output = self.outputs[level - self.first]
+                original = self.source if level == 0 else None
+                block.write_copy(output, read(to_write[level]), roi_of(to_write[level]), original)
 
         yield write_levels
 

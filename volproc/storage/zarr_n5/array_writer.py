@@ -21,6 +21,7 @@ from volproc.storage.file_metadata import ArrayLayout
 from volproc.storage.fs import kvstore, outages, paths
 from volproc.storage.manifest import Manifest
 from volproc.storage.meta import Meta
+from volproc.storage.reader import Reader
 from volproc.storage.zarr_n5 import nodes
 from volproc.storage.zarr_n5.array_reader import ChunkedReader
 from volproc.storage.zarr_n5.metadata import arrays, dialects, extras
@@ -43,13 +44,20 @@ class ArrayWriter(ChunkedReader):
         super().__init__(path, location, kind, level, meta, meta.axes)
 
     @outages.waits
-    def write(self, index: Box, data: NDArray[Any]) -> None:
-        """Store a box of whole chunks or shards, durably. One that is all zeros gets no file."""
+    def write(self, index: Box, data: NDArray[Any], original: Reader | None = None) -> None:
+        """Store a box of whole chunks or shards, durably. One that is all zeros gets no file.
+
+        If `data` is that same box of an `original` whose files suit this array, they are copied as they are.
+        That spares compressing them again.
+        """
         # tensorstore would make the folders of a moved array anew, and they would be in the next run's way.
         if not paths.is_remote(self.location) and not self.exists():
             raise self._gone_error()
         try:
-            self._write_over_damage(index, data)
+            if original is not None and self._is_stored_like(original):
+                self._copy_files(original.location, index, data)
+            else:
+                self._write_over_damage(index, data)
         except ValueError as error:
             raise kvstore.translate_error(error, "write", self.location) from error
 
@@ -93,6 +101,29 @@ class ArrayWriter(ChunkedReader):
     def _metadata_override(self, array: Node) -> None:
         # The metadata that volproc wrote needs no repair, and a repair drops options that writing needs.
         return None
+
+    def _is_stored_like(self, other: Reader) -> bool:
+        """Return whether `other` is a local Zarr array whose files would mean the same voxels in this one."""
+        import tensorstore
+
+        if not isinstance(other, ChunkedReader) or other.kind == "n5" or paths.is_remote(other.location):
+            return False
+        is_read_as_stored = other.stored_axes == self.stored_axes and not other.flipped_axes
+        if not is_read_as_stored or other.meta.dtype != self.meta.dtype:
+            return False
+        array = other.handle()
+        return isinstance(array, tensorstore.TensorStore) and _encoding(array) == _encoding(self.handle())
+
+    def _copy_files(self, folder: str, index: Box, data: NDArray[Any]) -> None:
+        """Copy the files of a box from the array in `folder`, apart from those where `data` is all zeros."""
+        store = self.handle().kvstore
+        writes = []
+        for number, is_stored in self.files_of(index, data):
+            key = self._key(np.unravel_index(number, self.file_counts))
+            content = Path(folder, key).read_bytes() if is_stored else None  # None deletes an earlier file
+            writes.append(store.write(key, content))
+        for write in writes:
+            write.result()
 
     def _write_over_damage(self, index: Box, data: NDArray[Any]) -> None:
         """Write a box, and if its old files are damaged, delete them and write it again.
@@ -162,6 +193,12 @@ class ArrayWriter(ChunkedReader):
 def _has_nonzero(voxels: NDArray[Any]) -> bool:
     """Return `voxels.any()`. That reads them all, whereas one voxel or a few rows often settle it."""
     return bool(voxels.flat[0] or voxels[..., ::_SAMPLED_ROW_STEP, :].any() or voxels.any())
+
+
+def _encoding(array: Any) -> dict[str, Any]:
+    """Return the metadata that says how a `TensorStore` turns its files into voxels."""
+    metadata = array.spec().to_json()["metadata"]
+    return {key: value for key, value in metadata.items() if key not in ("attributes", "dimension_names")}
 
 
 def _numbered_files(folder: str, depth: int) -> Iterator[list[str]]:
