@@ -137,6 +137,9 @@ class ViewReader(Reader):
         data = parts[0] if len(parts) == 1 else self._joined(parts, index)
         return data.reshape(shape_of(index))
 
+    def with_cache(self, size: int) -> Reader:
+        return ViewReader(self._reader.with_cache(size), self._view)
+
     def local_files(self, index: Box) -> Iterator[tuple[str, str]]:
         seen = set()  # a file may hold several of the channels
         boxes = self._inner_boxes(index)

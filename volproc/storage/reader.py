@@ -149,6 +149,10 @@ class Reader(ABC):
         """Return whether the voxels are in memory, in which case all of them go into the identity."""
         return False
 
+    def with_cache(self, size: int) -> Reader:
+        """Return a reader of the same voxels that keeps `size` bytes of decoded chunks, if the format can."""
+        return self
+
     # What every reader offers.
 
     def handle(self) -> Any:

@@ -20,6 +20,9 @@ from volproc.ledger import BlockRecord
 from volproc.ops.resample.target_grid import GridMapping
 from volproc.ops.resampling_methods import box_reader
 
+# Blocks cut the source's chunks anywhere, so a block often needs some that the one before it has decoded.
+_CACHE_BYTES = 2**26
+
 
 class ResampleStage(Stage):
     """Computes each block of the target from the part of the source that lies under it.
@@ -66,7 +69,8 @@ class ResampleStage(Stage):
         source = self.mapping.source_level.meta
         written = math.prod(self.grid.block) * source.n_channels
         read = min(written * math.prod(self.mapping.widths(source)), MAX_READ_VOXELS)
-        return int(3 * (read + written) * source.dtype.itemsize)
+        cached = min(math.prod(source.shape) * source.dtype.itemsize, _CACHE_BYTES)
+        return int(3 * (read + written) * source.dtype.itemsize) + cached
 
     def wanted(self) -> NDArray[np.bool_] | None:
         """Skip the blocks outside the source, unless they must be filled with something other than 0."""
@@ -96,6 +100,7 @@ class ResampleStage(Stage):
 
     def setup(self) -> Iterator[BlockFunction]:
         source = self.inputs[0]
+        self._readers[source] = self.reader(source).with_cache(_CACHE_BYTES)
         meta = source.meta
         inside = self.mapping.inside
         taps = self.mapping.taps()  # of the voxels that are `inside`

@@ -66,17 +66,20 @@ def open_store(folder: str) -> Any:
     return tensorstore.KvStore.open(store_spec(folder), context=context()).result()
 
 
-def open_array(path: str, kind: str, metadata: dict[str, Any] | None = None) -> Any:
+def open_array(path: str, kind: str, metadata: dict[str, Any] | None = None, cache_size: int = 0) -> Any:
     """Return the array at `path` as a `TensorStore`, with its slowest axis first.
 
     `kind` is "zarr2", "zarr3" or "n5". If `metadata` is given, it is used in place of the stored metadata.
+    Up to `cache_size` bytes of decoded chunks are kept, and are used again if their files are unchanged.
     """
     import tensorstore
 
     driver = "zarr" if kind == "zarr2" else kind
-    spec = {"driver": driver, "kvstore": store_spec(path)}
+    spec: dict[str, Any] = {"driver": driver, "kvstore": store_spec(path)}
     if metadata:
         spec["metadata"] = metadata
+    if cache_size:
+        spec["cache_pool"] = {"total_bytes_limit": cache_size}
     array = tensorstore.open(spec, open=True, assume_metadata=bool(metadata), context=context()).result()
     return array.T if kind == "n5" else array
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import warnings
 from collections.abc import Iterable, Iterator
@@ -38,6 +39,8 @@ class ChunkedReader(Reader):
     belongs to no image, the two paths are the same.
     """
 
+    _cache_size = 0  # bytes
+
     def __init__(self, path: str, location: str, kind: str, level: int, meta: Meta, stored_axes: str) -> None:
         super().__init__(path, meta, stored_axes)
         self.location = location
@@ -51,7 +54,7 @@ class ChunkedReader(Reader):
         with parsing(self.location):
             metadata = self._metadata_override(node)
         try:
-            array = kvstore.open_array(self.location, self.kind, metadata)
+            array = kvstore.open_array(self.location, self.kind, metadata, self._cache_size)
         except ValueError as error:
             if self.kind == "n5" or not str(error).startswith(_METADATA_REFUSED):
                 raise
@@ -70,6 +73,11 @@ class ChunkedReader(Reader):
         # A read within one chunk uses only one core, or waits for one reply, so several are run at once.
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
             yield from pool.map(self.read, indices)
+
+    def with_cache(self, size: int) -> Reader:
+        reader = copy.copy(self)  # which is not yet connected
+        reader._cache_size = size
+        return reader
 
     def local_files(self, index: Box) -> Iterable[tuple[str, str]]:
         node = None if paths.is_remote(self.location) else nodes.read_node(self.location, self.kind)
