@@ -13,6 +13,8 @@ NAMES = [
     "pyramid",
     "resample",
     "stitch",
+    "stitch_warped",
+    "stitch_scaling",
     "mosaic_files",
     "optics",
     "fixed_cost",

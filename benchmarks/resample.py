@@ -1,17 +1,18 @@
 """Linear resampling on one core against scipy's affine_transform: in memory, and from Zarr to Zarr."""
 
 import os
+import shutil
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import volproc as vp
-from benchmarks.harness import measure, show
+from benchmarks.harness import Usage, measure, show
 from benchmarks.pyramid import write_cells
 
 SHAPE, VOXEL = (256, 512, 512), 0.7  # the target's voxel size, in source voxels
+ROUNDS = 3
 
 TIMED = f"""
 import sys, time, numpy as np, volproc as vp
@@ -37,7 +38,7 @@ def scipy_to_zarr(source):
 def volproc_to_zarr(source):
     vp.run(vp.resample(source, "volproc.zarr", voxel_size={VOXEL}), workers=0, progress=False)
 
-source, call = vp.open("raw.zarr", voxel_size=1), globals()[sys.argv[1]]
+source, call = vp.open("../raw.zarr", voxel_size=1), globals()[sys.argv[1]]
 by_volproc(source[:8, :8, :8])  # loads numba's compiled code
 given = source if "zarr" in sys.argv[1] else source.read()
 wall, cpu = time.perf_counter(), time.process_time()
@@ -46,16 +47,26 @@ print(time.perf_counter() - wall, time.process_time() - cpu)
 """
 
 
+def measure_call(function: str, folder: Path) -> tuple[float, float, int]:
+    """Call a function of the script on one core. Return its own wall and CPU times, and the peak memory."""
+    core = {min(os.sched_getaffinity(0))}
+    command = [sys.executable, "-c", TIMED, function]
+    usage = measure(command, cwd=folder, preexec_fn=lambda: os.sched_setaffinity(0, core))
+    wall, cpu = map(float, usage.output.split())
+    return wall, cpu, usage.memory
+
+
 def main(scratch: Path) -> None:
     write_cells(scratch / "raw.zarr", SHAPE)
-    core = {min(os.sched_getaffinity(0))}
-    for way, call in {"in memory": "by_{}", "from Zarr to Zarr": "{}_to_zarr"}.items():
-        results = {}
-        for name in ("volproc", "scipy"):
-            command = [sys.executable, "-c", TIMED, call.format(name)]
-            usage = measure(command, cwd=scratch, preexec_fn=lambda: os.sched_setaffinity(0, core))
-            wall, cpu = map(float, usage.output.split())
-            results[name] = replace(usage, wall=wall, cpu=cpu)
+    out = scratch / "out"
+    for way, function in {"in memory": "by_{}", "from Zarr to Zarr": "{}_to_zarr"}.items():
+        runs = {"volproc": [], "scipy": []}
+        for _ in range(ROUNDS):
+            shutil.rmtree(out, ignore_errors=True)
+            out.mkdir()
+            for name in runs:
+                runs[name].append(measure_call(function.format(name), out))
+        results = {name: Usage(*np.median(figures, axis=0)) for name, figures in runs.items()}
         show(f"Linear resampling of {SHAPE} uint16 to voxels {VOXEL} times the size, {way}", results)
-    ours, theirs = (vp.open(scratch / f"{name}.zarr").read().view(np.int16) for name in ("volproc", "scipy"))
+    ours, theirs = (vp.open(out / f"{name}.zarr").read().view(np.int16) for name in ("volproc", "scipy"))
     print(f"largest difference: {np.abs(ours - theirs).max()}")

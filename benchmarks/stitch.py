@@ -1,4 +1,4 @@
-"""The whole stitch command against multiview-stitcher, its accuracy, and its time from 100 to 1,000 tiles.
+"""The whole stitch command against multiview-stitcher, and its accuracy.
 
 Both tools register 2 x 3 OME-Zarr tiles of 64 x 256 x 256 voxels, and fuse them into a Zarr store.
 """
@@ -11,11 +11,10 @@ from pathlib import Path
 import numpy as np
 
 import volproc as vp
-from benchmarks.harness import measure, peer, show
+from benchmarks.harness import measure, medians, peer, show
 from tests.tiles import make_tiles, position_error, rms, seam_error
 
 SHAPE, SEEDS, WORKERS = (64, 256, 256), (0, 1, 2), 2
-GRIDS, SMALL_SHAPE = ((10, 10), (15, 20), (25, 40)), (160, 160)
 
 MULTIVIEW_STITCHER = f"""
 import json, sys, dask
@@ -42,29 +41,27 @@ def print_accuracy(label: str, truth: dict, positions: np.ndarray, place, *, war
     print(f"{label}: {errors} voxels rms")
 
 
-def against_peer(scratch: Path) -> None:
+def against_peer(scratch: Path, warp: int) -> None:
     """Measure volproc's accuracy for each seed. With the first seed, also compare it with the peer."""
     python = peer("multiview-stitcher", "multiview-stitcher==0.1.62")
     out = scratch / "out"
-    for warp in (0, 3):
-        for seed in SEEDS:
-            truth = make_tiles(scratch / "tiles", seed=seed, shape=SHAPE, warp=warp)
-            tiles = [scratch / "tiles" / tile["path"] for tile in truth["tiles"]]
-            if seed == SEEDS[0]:  # fills the cache of compiled code
-                measure(stitch_command(tiles[:2], out / "first"))
-            own_run = measure(stitch_command(tiles, out))
-            layout = vp.Layout(out / "fused.layout.json")
-            print_accuracy(f"seed {seed}, volproc", truth, layout.positions, layout.place, warped=warp > 0)
-            if seed == SEEDS[0]:
-                peer_run = measure([python, "-c", MULTIVIEW_STITCHER, out / "theirs.zarr", *tiles])
-                print_peer_accuracy(
-                    f"seed {seed}, multiview-stitcher", truth, peer_run.output, warped=warp > 0
-                )
-                show(
-                    f"Stitching 2 x 3 tiles of {SHAPE}, warped by {warp} voxels, {WORKERS} workers",
-                    {"volproc": own_run, "multiview-stitcher": peer_run},
-                )
-            shutil.rmtree(out)
+    for seed in SEEDS:
+        truth = make_tiles(scratch / "tiles", seed=seed, shape=SHAPE, warp=warp)
+        tiles = [scratch / "tiles" / tile["path"] for tile in truth["tiles"]]
+        if seed == SEEDS[0]:  # fills the cache of compiled code
+            measure(stitch_command(tiles[:2], out / "first"))
+        rounds = 3 if seed == SEEDS[0] else 1
+        own_runs = medians({"volproc": stitch_command(tiles, out)}, out, rounds)
+        layout = vp.Layout(out / "fused.layout.json")
+        print_accuracy(f"seed {seed}, volproc", truth, layout.positions, layout.place, warped=warp > 0)
+        if seed == SEEDS[0]:
+            peer_run = measure([python, "-c", MULTIVIEW_STITCHER, out / "theirs.zarr", *tiles])
+            print_peer_accuracy(f"seed {seed}, multiview-stitcher", truth, peer_run.output, warped=warp > 0)
+            show(
+                f"Stitching 2 x 3 tiles of {SHAPE}, warped by {warp} voxels, {WORKERS} workers",
+                own_runs | {"multiview-stitcher": peer_run},
+            )
+        shutil.rmtree(out)
 
 
 def print_peer_accuracy(label: str, truth: dict, output: str, *, warped: bool) -> None:
@@ -74,19 +71,5 @@ def print_peer_accuracy(label: str, truth: dict, output: str, *, warped: bool) -
     print_accuracy(label, truth, positions, lambda i, points: positions[i] + points, warped=warped)
 
 
-def scaling(scratch: Path) -> None:
-    """Measure how the time grows with the number of tiles."""
-    results = {}
-    for rows, columns in GRIDS:
-        folder = scratch / f"{rows}x{columns}"
-        make_tiles(
-            folder / "tiles", kind="texture", grid=(rows, columns), shape=SMALL_SHAPE, warp=2, stage_error=4
-        )
-        results[f"{rows * columns:,} tiles"] = measure(stitch_command([folder / "tiles"], folder))
-        shutil.rmtree(folder)
-    show(f"Stitching warped tiles of {SMALL_SHAPE}, {WORKERS} workers", results)
-
-
 def main(scratch: Path) -> None:
-    against_peer(scratch)
-    scaling(scratch)
+    against_peer(scratch, warp=0)
