@@ -14,8 +14,8 @@ from benchmarks.harness import Usage, measure, show
 from tests.microscopes import MOSAIC_WRITERS, VOXEL_SIZE
 from tests.tiles import specimen
 
-SHAPE, STEP, WORKERS = (32, 2048, 2048), 1843, 2
-GRIDS = ((2, 2), (2, 6))
+SHAPE, STEP, WORKERS = (16, 2048, 2048), 1843, 2
+GRIDS = ((2, 2), (2, 4))
 FORMATS = ("czi", "czi-zstd", "nd2", "lif", "bdv-hdf5", "ndtiff", "ome-tiff")
 
 

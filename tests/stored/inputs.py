@@ -13,6 +13,10 @@ def write_all(folder):
     tifffile.imwrite(folder / "labels.tif", np.uint32(blobs((96, 96)) // 60))
     tiles.make_tiles(folder / "tiles", grid=(2, 2), shape=(72, 72), overlap=0.4, stage_error=3, warp=1)
 
+    (folder / "fields").mkdir()
+    for seed, name in enumerate(["B03_s1", "B03_s2", "C04_s1"]):
+        tifffile.imwrite(folder / "fields" / f"{name}.tif", blobs((48, 48), seed))
+
     channels = np.stack([blobs((96, 96), seed=1), blobs((96, 96))])
     write_image(folder / "channels.ome.zarr", channels, axes="cyx", chunks=(1, 96, 96))
 

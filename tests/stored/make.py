@@ -9,6 +9,7 @@ that later code made.
 3. The folders are packed as `with_plans/VERSION.tar.xz`.
 """
 
+import compileall
 import contextlib
 import dataclasses
 import json
@@ -156,7 +157,7 @@ JOBS = [
         "python cellpose_cells.py",
         inputs="channels.ome.zarr models",
         segmentations="cells.ome.zarr",
-        kills={"predict": "cells.ome.zarr"},
+        kills={"follow": "cells.ome.zarr"},
     ),
     Job(
         "cellpose_captures_script",
@@ -170,7 +171,48 @@ JOBS = [
         "--weights models/cyto3 --no-gpu --eval flow_threshold=0 --block 32 --workers 0",
         inputs="channels.ome.zarr models",
         segmentations="cells.ome.zarr",
-        kills={"predict": "cells.ome.zarr"},
+        kills={"follow": "cells.ome.zarr"},
+    ),
+    Job(
+        "cellpose_flows_command",
+        "volproc flows channels.ome.zarr flows.ome.zarr --channel 1 --weights models/cyto3 --no-gpu "
+        "--workers 0",
+        inputs="channels.ome.zarr models",
+        other_outputs="flows.ome.zarr",
+    ),
+    Job(
+        "objects_script",
+        "python objects.py",
+        inputs="stack.tif",
+        other_outputs="regions.ome.zarr cells.parquet left.ome.zarr tips.csv meshes left.ome.tif",
+        kills={
+            "faces": "regions.ome.zarr",
+            "measure": "cells.parquet",
+            "mesh": "meshes",
+            "detect": "tips.csv",
+        },
+    ),
+    Job(
+        "daisy_script",
+        "python daisy_task.py",
+        inputs="",
+        other_outputs="record copy.ome.zarr",
+        kills={"fill level 1": "record"},
+    ),
+    Job(
+        "plate_command",
+        "volproc segment fields plate.ome.zarr --pattern {well}_s{field} --model threshold --block 16 "
+        "--workers 0",
+        inputs="fields",
+        other_outputs="plate.ome.zarr",
+        kills={"predict": "plate.ome.zarr"},
+    ),
+    Job(
+        "shading_command",
+        "volproc stitch tiles even.ome.zarr --flat auto --block 16 --workers 0",
+        inputs="tiles",
+        other_outputs="even.layout.json even.ome.zarr",
+        kills={"fuse": "even.ome.zarr"},
     ),
 ]
 
@@ -178,7 +220,12 @@ JOBS = [
 def main(checkout):
     ORIGIN.mkdir()  # this fails if another generator is at work there
     try:
-        shutil.copytree(checkout / "volproc", RELEASE / "volproc")
+        shutil.copytree(
+            checkout / "volproc", RELEASE / "volproc", ignore=shutil.ignore_patterns("__pycache__")
+        )
+        # A plan holds a digest of the source. With this file, even the same code counts as another release.
+        (RELEASE / "volproc" / "stored.py").write_text("# This copy made the stored runs.\n")
+        compileall.compile_dir(RELEASE, quiet=True)
         INPUTS.mkdir()
         inputs.write_all(INPUTS)
         for job in JOBS:

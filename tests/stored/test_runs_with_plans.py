@@ -25,9 +25,10 @@ from volproc.cli import main
 
 CHECKOUT = Path(vp.__file__).parents[1]
 RUNS = [(archive, run) for archive in sorted(ARCHIVES.glob("*.tar.xz")) for run in list_runs(archive)]
+OLDEST = "0.1.0.tar.xz"
 ADVICE = "run the script again"
 
-# Runs that are tried by default where a test has to compute blocks or start a script. The others are slow.
+# The runs of the oldest release that are tried by default. All others are slow.
 QUICK = {
     "every_operation_script/finished",
     "captures_script/finished",
@@ -50,7 +51,7 @@ def for_runs(wanted, quick=QUICK):
     """Repeat a test for each stored run that `wanted` accepts. The test gets it as the fixture `run`."""
     cases = []
     for archive, run in RUNS:
-        marks = [] if run.name in quick else [pytest.mark.slow]
+        marks = [] if run.name in quick and archive.name == OLDEST else [pytest.mark.slow]
         if run.job.startswith("cellpose"):
             marks = [pytest.mark.slow, pytest.mark.cellpose(version=3)]
         if wanted(run):
@@ -137,8 +138,17 @@ def assert_same_results(run, folder, reference):
         elif found.suffix in (".csv", ".parquet"):
             read = pd.read_csv if found.suffix == ".csv" else pd.read_parquet
             pd.testing.assert_frame_equal(read(found), read(expected))
-        else:
+        elif found.name == "meshes":
+            assert mesh_files(found) == mesh_files(expected) != {}
+        elif found.name == "plate.ome.zarr":
+            for name in vp.open_images(expected):
+                assert_same_levels(found / name, expected / name)
+        elif found.name != "record":  # that of a daisy task holds no result
             assert_same_levels(found, expected)
+
+
+def mesh_files(folder):
+    return {file.name: file.read_bytes() for file in folder.glob("*:*")}
 
 
 def assert_same_levels(found, expected):
@@ -192,7 +202,8 @@ def test_status_shows_how_far_a_killed_run_came(run, folder):
     assert not any(status["running"] for status in statuses.values())
 
     killed = statuses[run.killed_output]
-    (stage,) = [stage for stage in killed["stages"] if stage["name"] == run.killed_stage]
+    shown_name = run.killed_stage.removesuffix(" level 1")  # the levels of a daisy task are shown as one
+    (stage,) = [stage for stage in killed["stages"] if stage["name"] == shown_name]
     assert not killed["complete"]
     assert 0 < stage["done"] < stage["total"]
 
