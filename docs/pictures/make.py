@@ -1,4 +1,4 @@
-"""Make the tutorial's pictures by following it: `python -m docs.pictures.make NUCLEI_TIF`.
+"""Make the manual's pictures by following it: `python -m docs.pictures.make NUCLEI_TIF`.
 
 It needs Chromium, and the package playwright.
 """
@@ -39,6 +39,11 @@ def main(image):
         shutil.copyfile(image, folder / "nuclei.tif")
         manual.run_examples(manual.TUTORIAL, folder)
         shutil.copyfile(folder / "preview.png", PICTURES / "preview.png")
+
+        (folder / "mosaic").mkdir()
+        shutil.copyfile(image, folder / "mosaic/nuclei.tif")
+        manual.run_examples(PICTURES.parent / "guides/tiles.md", folder / "mosaic")
+        shutil.copyfile(folder / "mosaic/fused.layout.png", PICTURES / "layout.png")
 
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=SOFTWARE_RENDERING

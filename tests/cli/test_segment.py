@@ -58,3 +58,12 @@ def test_the_demo_finds_no_difference_and_draws_a_picture(tmp_path):
         assert result.exit_code == 0 and "Wrong objects: 0. Voxels that differ: 0." in result.stdout
     assert vp.open(tmp_path / "my demo" / "cells.ome.zarr").read().max() > 300
     assert np.ptp(np.asarray(Image.open(tmp_path / "my demo" / "demo.png")), axis=-1).mean() > 10  # colours
+
+
+def test_a_message_about_a_python_option_names_its_flag(segment):
+    assert "(on the command line: --channel)" in segment("--model threshold --axes cyx").stderr
+
+
+def test_a_stack_without_a_voxel_size_gets_a_warning_from_the_watershed(segment):
+    assert "count as cubes" in segment("--model watershed --diameter 10 --dry-run").output
+    assert "cubes" not in segment("--model watershed --diameter 10 --voxel-size 2,1,1 --dry-run").output

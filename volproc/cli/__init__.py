@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import importlib
 import logging
+import re
 import sys
 from typing import Any
 
@@ -81,9 +82,17 @@ class _Commands(click.Group):
         except RunFailed as error:
             _stop(str(error), FAILED)
         except (VolprocError, OSError) as error:
-            _stop(str(error), REFUSED)
+            _stop(_with_flags(str(error), self.get_command(ctx, ctx.invoked_subcommand or "")), REFUSED)
         except KeyboardInterrupt:
             _stop("interrupted; `volproc resume OUT` continues from here", INTERRUPTED)
+
+
+def _with_flags(message: str, command: click.Command | None) -> str:
+    """Return a message of the library, with the command's flags for the Python options that it names."""
+    known = {flag for param in (command.params if command else ()) for flag in param.opts}
+    named = (f"--{name.replace('_', '-')}" for name in re.findall(r"(?<= )(\w+)=", message))
+    flags = [flag for flag in dict.fromkeys(named) if flag in known and flag not in message]
+    return f"{message} (on the command line: {', '.join(flags)})" if flags else message
 
 
 def _stop(message: str, status: int) -> None:

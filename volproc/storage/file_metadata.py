@@ -145,7 +145,7 @@ def several_images_error(container: str, names: Sequence[str]) -> InputError:
         listing += " and more"
     return InputError(
         f"{container} holds several images: {listing}. Name one, as in {container}/{names[0]}, "
-        "or take all with vp.open_images (--each)"
+        "or have an operation take all with vp.open_images (--each)"
     )
 
 

@@ -145,7 +145,10 @@ def print_summary(report: Report, progress: Progress) -> None:
     """Tell the user what a complete run found, and how much it computed."""
     findings_by_path = list(report.findings.items())
     for path, findings in findings_by_path[:MOST_SEPARATE_OUTPUTS]:
-        progress.say(f"{path}: {'; '.join(findings) or 'complete'}")
+        warnings = [finding for finding in findings if finding.startswith("warning")]
+        remarks = [finding for finding in findings if finding not in warnings]
+        for line in ["; ".join(remarks) or "complete", *warnings]:
+            progress.say(f"{path}: {line}")
     if len(findings_by_path) > MOST_SEPARATE_OUTPUTS:
         progress.say(f"and {counted(len(findings_by_path) - MOST_SEPARATE_OUTPUTS, 'more output')}")
     if not report.stages:

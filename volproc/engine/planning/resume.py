@@ -257,7 +257,8 @@ def _compare(decision: Decision, stored: Manifest, policy: Policy) -> Decision:
         if stored.complete or (not progress_lost and _has_blocks(decision.folder, stored, policy.db)):
             remedy = (
                 'Use on_change="redo" (--on-change redo) to compute again what this affects, '
-                '"keep" to accept the old blocks, or overwrite=True'
+                '"keep" to accept the old blocks, or overwrite=True. '
+                "To keep both results, name another output"
             )
             raise _stale(operation, changes, remedy)
 

@@ -24,8 +24,10 @@ from volproc.ops.measure.sampling import covers, place
 from volproc.ops.measure.table import Columns, Table, Types, table_output, write_table
 from volproc.ops.measure.tallying import MeasureStage
 from volproc.ops.measure.whole_objects import WholeObjectStage
+from volproc.storage.meta import Meta
 from volproc.text import counted
 
+_FEW_OBJECTS = 20
 _SAMPLE_SIDE = 64  # voxels along each axis of the sample that is checked if the labels are floats
 
 
@@ -139,12 +141,18 @@ class Measure(Operation):
         def counted_parts() -> Iterator[Columns]:
             for columns in table_parts(stages):
                 counts["objects"] += len(columns["label"])
+                counts["scattered"] += _count_scattered(columns, self.labels.meta)
                 maxima = [columns[f"max_intensity{end}"] for ends in self.request.suffixes() for end in ends]
                 counts["with NaN"] += int(np.isnan(maxima).any(axis=0).sum())
                 yield columns
 
         write_table(self.output, self.workdir, counted_parts(), self.labels.meta.unit)
         findings = [counted(counts["objects"], "object")]
+        if not self.labels.meta.is_labels and counts["scattered"] > max(counts["objects"] / 2, _FEW_OBJECTS):
+            findings.append(
+                f"warning: most objects are scattered over much of {self.labels}, so it looks like an image "
+                "and not like labels; segment it first"
+            )
         if counts["with NaN"]:
             images = " or ".join(map(str, self.request.intensities.values()))
             findings.append(
@@ -165,6 +173,14 @@ class Measure(Operation):
             return default_block(meta)
         voxels = max(int(2 * BLOCK_VOXELS / samples_per_voxel), 1)
         return default_block(meta, step=(1,) * len(meta.spatial_axes), voxels=voxels)
+
+
+def _count_scattered(columns: Columns, meta: Meta) -> int:
+    """Return how many objects fill little of a box that covers much of the volume, as a grey value does."""
+    lengths = [columns[f"stop_{axis}"] - columns[f"start_{axis}"] for axis in meta.spatial_axes]
+    box_voxels = np.prod(lengths, axis=0, dtype=float)
+    is_large = box_voxels > np.prod(meta.spatial_shape, dtype=float) / 4
+    return int(np.count_nonzero(is_large & (columns["voxels"] < box_voxels / 20)))
 
 
 def require_ids(labels: Volume) -> None:

@@ -199,6 +199,13 @@ class Segmentation(ModelOperation):
                 f"the halo {segmenter.halo} is less than one diameter, {one_diameter}, "
                 "so blocks may differ from the whole volume"
             )
+        meta = segmenter.source.meta
+        is_uncalibrated_stack = "z" in meta.axes and not meta.calibrated and segmenter.source.path is not None
+        if is_uncalibrated_stack and _has_3d_diameter(segmenter.model):
+            notes.append(
+                f"{segmenter.source} states no voxel size, so its voxels count as cubes; "
+                "if its slices are further apart, give voxel_size= (--voxel-size)"
+            )
         if rules.exact and rules.min_iou != DEFAULT_MIN_IOU:
             notes.append(
                 f"with this halo the blocks of {segmenter.model} agree exactly: every match has IoU 1"
@@ -233,3 +240,11 @@ class Segmentation(ModelOperation):
                 "block that holds part of them, and may be wrong there; a halo of one diameter avoids that"
             )
         return findings
+
+
+def _has_3d_diameter(model: Model) -> bool:
+    """Return whether the model works out the depth of its objects from the voxel size."""
+    if not isinstance(model, Cellpose):
+        return isinstance(model, Watershed)
+    is_in_planes = "stitch_threshold" in model.options or not model.options.get("do_3D", True)
+    return not is_in_planes and "anisotropy" not in model.options

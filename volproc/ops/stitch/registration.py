@@ -225,7 +225,10 @@ class Registration(Operation):
             names = [tiles.name(index) for index in unlinked]
             findings.append(f"with no link, and so at the stage position: {_first_few(names)}")
             if len(unlinked) > len(tiles) / 2:
-                findings.append("most tiles have no link: check flip=, swap=, channel= and max_shift=")
+                findings.append(
+                    "warning: most tiles have no link: check flip=, swap=, channel= and max_shift= "
+                    "(--flip, --swap, --channel, --max-shift)"
+                )
         n_groups = int((np.bincount(groups) > 1).sum())
         if n_groups > 1:
             findings.append(

@@ -237,7 +237,8 @@ def _stacking_axis(sequence: FileGrid, first: Meta, options: OpenOptions) -> str
             return axis
     raise InputError(
         f"{sequence.files[0]} and the files beside it are stacks of {first.shape}. Say where each belongs "
-        "with pattern=, as in '_t{t}' or '_Z{z}Y{y}X{x}'. Tiles that overlap are for vp.open_tiles"
+        "with pattern=, as in '_t{t}' or '_Z{z}Y{y}X{x}'. Separate images are for vp.open_images "
+        "(--each), and tiles that overlap are for vp.open_tiles (volproc stitch)"
     )
 
 

@@ -109,7 +109,8 @@ def _arrange_by_columns(files: Sequence[str], columns: list[tuple[str, list[int]
     if len(named) < max(len(columns), 2):
         raise InputError(
             f"cannot tell the order of files such as {files[0]} and {paths.name(files[1])}; say where "
-            "each belongs with pattern=, as in 'z{z}_c{c}'. Tiles that overlap are for vp.open_tiles"
+            "each belongs with pattern=, as in 'z{z}_c{c}'. Separate images are for vp.open_images "
+            "(--each), and tiles that overlap are for vp.open_tiles (volproc stitch)"
         )
     return _fill_grid(files, {axis: named[axis] for axis in ORDER if axis in named})
 
