@@ -13,7 +13,11 @@ from volproc.launch.devices import inherited_gpus, installed_gpus, showing_only
 from volproc.launch.processes import Process, ProcessLauncher, spawn
 
 # By default, glibc hands a block's arrays back to the system, which has to clear them for the next block.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20)}
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**28),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "MALLOC_ARENA_MAX": "1",  # or each thread would keep memory of its own
+}
 
 
 @dataclass(frozen=True)
