@@ -228,3 +228,11 @@ def test_images_of_one_block_use_all_workers_with_one_set_up_each(tmp_path):
         held[worker] += 1 if event == "up" else -1
         assert held[worker] <= 1
     assert len(held) == 4
+
+
+def test_a_table_of_one_image_is_not_taken_for_that_of_many(tmp_path):
+    write_tiffs(tmp_path / "raw", {"a": 1, "b": 2})
+    one = vp.segment(tmp_path / "raw/a.tif", tmp_path / "one.zarr", model=vp.Threshold(THRESHOLD))
+    vp.run(vp.measure(one, tmp_path / "cells.csv"), **QUIET)
+    with pytest.raises(vp.StaleOutput, match="made from a single image"):
+        vp.run(job(tmp_path), **QUIET)

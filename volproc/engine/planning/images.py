@@ -33,7 +33,8 @@ def has_failed_blocks(folder: WorkFolder, stored: Manifest, db: Database) -> boo
 
 def changes(old: Recipe, new: Recipe) -> list[str]:
     """Return the differences between two recipes that have a stage for each image."""
-    if not all(map(_image_of, old)):
+    old_stages = old.keys() - {"output"}
+    if not all(map(_image_of, old_stages)):
         return ["it was made from a single image, and not from many"]
     lines = [f"the image {_image_of(name)} is new" for name in new if name not in old]
     lines += [f"the image {_image_of(name)} is gone or unreadable" for name in old if name not in new]
