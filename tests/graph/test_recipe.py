@@ -1,10 +1,13 @@
 import functools
 import json
+import re
 import subprocess
 import sys
+from types import MappingProxyType
 
 import numpy as np
 import pytest
+from scipy import special
 
 from volproc.errors import InputError
 from volproc.graph.recipe.comparison import differences
@@ -79,6 +82,16 @@ def test_modules_that_a_function_imports_count_with_all_that_they_import(tmp_pat
         described(source, tmp_path)
 
 
+def test_moving_a_class_with_annotations_is_no_change(tmp_path):
+    source = "class Options:\n    k: int = 2\ndef f(x): return x * Options.k"
+    assert described(source, tmp_path) == described(f"# a comment\n{source}", tmp_path)
+
+
+def test_the_annotations_that_release_0_1_0_stored_on_python_3_14_are_no_change():
+    stored = {"members": {"k": 2, "__annotate_func__": {"code": "679d3c1ed90ddb2a"}}}
+    assert not differences(stored, {"members": {"k": 2}})
+
+
 def test_a_filled_cache_is_no_change():
     class Model:
         @functools.cached_property
@@ -95,6 +108,34 @@ def test_captured_values_count():
 
     values = [1, 1.5, "a", "b", np.arange(3), np.arange(3.0), {"a": [1]}, functools.partial(max, 1), None]
     assert len({json.dumps(describe({"fn": closure(value)})) for value in values}) == len(values)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (np.sqrt, np.log),
+        (special.erf, special.expit),
+        (np.add.reduce, np.maximum.reduce),
+        (np.frompyfunc(lambda x: x + 1, 1, 1), np.frompyfunc(lambda x: x + 2, 1, 1)),
+        (re.compile("a"), re.compile("b")),
+        (re.compile("a"), re.compile("a", re.IGNORECASE)),
+        (MappingProxyType({"a": 1}), MappingProxyType({"a": 2})),
+        ({"a": 1}.values(), {"a": 2}.values()),
+        (memoryview(b"a"), memoryview(b"b")),
+    ],
+)
+def test_objects_that_cannot_pickle_themselves_count_by_their_content(old, new):
+    assert differences(describe({"fn": old}), describe({"fn": new}))
+    assert not differences(describe({"fn": old}), describe({"fn": old}))
+
+
+def test_a_ufunc_of_release_0_1_0_is_the_same_under_any_numpy():
+    def stored(**state):
+        return {"fn": {"type": "numpy.ufunc", "state": state}}
+
+    assert not differences(stored(), describe({"fn": np.sqrt}))
+    assert not differences(stored(__module__="numpy", __qualname__="sqrt"), describe({"fn": np.sqrt}))
+    assert differences(stored(__qualname__="sqrt"), stored(__qualname__="log"))
 
 
 def test_captured_text_and_passwords_stay_out():

@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 DETAILS = "(details)"  # the key of what a stage's recipe holds beyond that of release 0.1.0
+ANNOTATIONS = "__annotate_func__"  # what Python 3.14 and later add to a class with annotations
 _LONGEST_VALUE = 70  # characters in a message
 
 
@@ -18,10 +19,17 @@ def differences(old: Any, new: Any, where: str = "") -> list[str]:
         return [f"{where}: {_brief(old)} -> {_brief(new)}"]
     if _are_different_outputs(old, new):
         return [f"{where}: it is not the one used before, or has been made anew"]
+    if old.get("type") == new.get("type") == "numpy.ufunc":
+        # Each release of NumPy gives a ufunc other attributes, so only those that both have are compared.
+        shared = sorted(old["state"].keys() & new["state"].keys())
+        old = {name: old["state"][name] for name in shared}
+        new = {name: new["state"][name] for name in shared}
     lines = []
     for key in old | new:
         if key == DETAILS and key not in old:
             continue  # a recipe of release 0.1.0 is compared as that release did
+        if key == ANNOTATIONS:
+            continue  # release 0.1.0 took it for the user's code
         lines += differences(old.get(key), new.get(key), f"{where}.{key}".lstrip("."))
     return lines
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import inspect
 import json
 import math
@@ -16,16 +17,16 @@ import os
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from contextlib import contextmanager
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from volproc.graph import run_state
 from volproc.graph.recipe import built_state, user_code
-from volproc.graph.recipe.comparison import DETAILS
+from volproc.graph.recipe.comparison import ANNOTATIONS, DETAILS
 from volproc.graph.recipe.syntax import code_digest, digest
 from volproc.graph.recipe.user_code import is_library_file, is_user_module, is_user_module_name
 from volproc.graph.result import Result
@@ -287,6 +288,9 @@ class _Describer:
     def _describe_object(self, value: Any) -> Any:
         """Describe an object by its type and by what pickling it would store."""
         run_state.current().paths_in_recipes.update(stores_of_array(value))
+        content = _content_that_pickling_hides(value)
+        if content is not None:
+            self._details.append((f"content of a {type(value).__name__}", content))
         module_name = type(value).__module__
         package = module_name.partition(".")[0]
         if package == "torch" and hasattr(value, "detach"):
@@ -355,6 +359,23 @@ def _only_wraps_a_function(value: Any) -> bool:
     return not has_state
 
 
+def _content_that_pickling_hides(value: Any) -> Any:
+    """Return what tells an object from others of its type, if its `__reduce_ex__` does not. Else None."""
+    if isinstance(value, np.ufunc):
+        # Only the garbage collector can reach the function that `np.frompyfunc` was given.
+        wrapped = [held for held in gc.get_referents(value) if callable(held)]
+        return [value.__name__, *wrapped]
+    if isinstance(value, re.Pattern):
+        return [value.pattern, value.flags]
+    if isinstance(value, MappingProxyType):
+        return dict(value)
+    if isinstance(value, KeysView | ValuesView | ItemsView):
+        return list(value)
+    if isinstance(value, memoryview):
+        return value.tobytes()
+    return None
+
+
 def _tensor_as_array(tensor: Any) -> Any:
     tensor = tensor.detach().cpu()
     if "bfloat" in str(tensor.dtype):  # numpy has no such type
@@ -384,6 +405,6 @@ def _is_written_by_hand(name: str, member: Any) -> bool:
         is_field_accessor = type(member).__name__ in ("member_descriptor", "_tuplegetter")
         return name != "_abc_impl" and not is_field_accessor
     code = getattr(inspect.unwrap(member), "__code__", None)
-    if code is None:
+    if code is None or name == ANNOTATIONS:
         return False
     return not is_library_file(code.co_filename) and "__create_fn__" not in code.co_qualname
