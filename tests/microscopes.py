@@ -10,6 +10,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 import h5py
 import numpy as np
+import pytest
 import tifffile
 
 from tests.stores import write_json, write_n5, write_zarr
@@ -24,8 +25,7 @@ def bright(*shape, seed=0):
 
 
 def write_czi(path, tiles, corners=((0, 0),), scenes=None, compression=None):
-    from pylibCZIrw import czi
-
+    czi = pytest.importorskip("pylibCZIrw.czi")
     with czi.create_czi(str(path), compression_options=compression) as file:
         for number, (tile, (y, x)) in enumerate(zip(tiles, corners, strict=True)):
             for t, c, z in np.ndindex(tile.shape[:3]):

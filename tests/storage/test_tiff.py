@@ -200,7 +200,7 @@ def test_tifffile_still_logs_each_phrase_that_shows_damage(path, phrase):
     write_damaged(path, phrase)
     found = []
     with damage.collecting_damage(found), contextlib.suppress(Exception), tifffile.TiffFile(path) as file:
-        file.series  # noqa: B018 (it parses the pages)
+        list(file.series)  # it parses the pages
     assert any(phrase in message for message in found)
     with pytest.raises(vp.InputError, match="damaged"):
         vp.open(path)

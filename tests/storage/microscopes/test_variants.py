@@ -8,7 +8,6 @@ import mrcfile
 import numpy as np
 import pytest
 import tifffile
-from pylibCZIrw import czi
 
 import volproc as vp
 from tests import microscopes
@@ -85,6 +84,7 @@ def test_the_phases_of_a_czi_are_refused(tmp_path):
 
 
 def test_a_czi_channel_with_one_slice_is_never_filled_with_zeros(tmp_path, caplog):
+    czi = pytest.importorskip("pylibCZIrw.czi")
     with czi.create_czi(str(tmp_path / "a.czi")) as file:
         for c, z in [(0, 0), (0, 1), (0, 2), (1, 0)]:
             file.write(IMAGE[0, c, z, ..., None], plane={"C": c, "Z": z})

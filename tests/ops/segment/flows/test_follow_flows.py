@@ -100,7 +100,7 @@ def test_parts_of_an_object_that_do_not_touch_get_one_id_and_holes_are_filled(tm
     ring = truth.copy()
     ring[11, 16] = 0
     flows = ideal_flows(ring)
-    flows[1, 18:23, 36:40] = -5 * np.arange(3, 7)  # one long step crosses the gap
+    flows[1, 18:23, 36:40] = -5 * np.arange(6, 10)  # one long step crosses the gap
     found = segmented(
         opened(flows), tmp_path / "cells.zarr", vp.FollowFlows(flow_threshold=0), block=(40, 35)
     )
