@@ -35,8 +35,19 @@ create("out/cc3d.zarr", "uint32").write(labels, can_reference_source_data_indefi
 """
 BIOIMAGE_PY = f"""
 from bioimage_py.segmentation import label
+
+class Array:  # bioimage-py needs a NumPy dtype
+    def __init__(self, store):
+        self.store, self.shape, self.dtype = store, store.shape, store.dtype.numpy_dtype
+
+    def __getitem__(self, box):
+        return self.store[box].read().result()
+
+    def __setitem__(self, box, voxels):
+        self.store[box] = voxels
+
 out = create("out/bioimage-py.zarr", "uint64")
-label(raw, out, threshold={THRESHOLD}, block_shape=({BLOCK},) * 3, num_workers={WORKERS})
+label(Array(raw), Array(out), threshold={THRESHOLD}, block_shape=({BLOCK},) * 3, num_workers={WORKERS})
 """
 
 
