@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import volproc as vp
-from benchmarks.harness import Usage, measure, show
+from benchmarks.harness import Usage, medians, show
 from tests.microscopes import MOSAIC_WRITERS, VOXEL_SIZE
 from tests.tiles import specimen
 
@@ -41,7 +41,8 @@ def time_fusion(write, scratch: Path, grid: tuple[int, int], tile: np.ndarray) -
     corners = [(row * STEP, column * STEP) for row, column in np.ndindex(*grid)]
     source = write(folder, [tile] * len(corners), corners)
     flags = ["--no-register", "--workers", WORKERS]
-    usage = measure([sys.executable, "-m", "volproc", "stitch", source, folder / "fused.ome.zarr", *flags])
+    command = [sys.executable, "-m", "volproc", "stitch", source, folder / "out/fused.ome.zarr", *flags]
+    [usage] = medians({"fuse": command}, folder / "out").values()
     shutil.rmtree(folder)
     return usage
 
