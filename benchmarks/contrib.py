@@ -17,7 +17,7 @@ CLUSTER = dict(ncpus=1, threads_per_worker=1, memory_limit=0, host="127.0.0.1", 
 def python():
     same = ("cellpose", "torch", "zarr", "connected-components-3d")
     pins = [f"{name}=={version(name).partition('+')[0]}" for name in same]
-    return peer("threshold", *pins, "dask[distributed]", "dask-image", "dask-jobqueue")
+    return peer("cellpose-contrib", *pins, "dask[distributed]", "dask-image", "dask-jobqueue")
 
 
 def measure_script(scratch, script, *arguments):
