@@ -5,10 +5,12 @@ import zarr
 
 import volproc as vp
 
-filled = zarr.open_array("filled.zarr", mode="a", shape=(128, 128), chunks=(16, 16), dtype="uint8")
+zarr.open_array("filled.zarr", mode="a", shape=(128, 128), chunks=(16, 16), dtype="uint8")
 
 
 def fill(block):
+    # A captured array would tie the recipe to one release of zarr.
+    filled = zarr.open_array("filled.zarr", mode="r+")
     y, x = block.write_roi.begin
     filled[y : y + 16, x : x + 16] = 1 + y // 16 + x // 16
 
