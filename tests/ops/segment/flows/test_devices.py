@@ -130,16 +130,20 @@ def test_a_gpu_worker_reads_ahead_and_gets_the_same_labels(cellpose, random_weig
 
 
 @pytest.mark.cellpose(version=3)
-def test_the_flows_do_not_depend_on_a_workers_threads(random_weights, tmp_path):
+@pytest.mark.parametrize("shape", [(40, 60), (200, 200)], ids=["small", "a whole tile"])
+def test_the_flows_do_not_depend_on_a_workers_threads(random_weights, tmp_path, shape):
     import torch
 
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("without oneDNN, the rounding of convolutions depends on the threads")
     usual, results = torch.get_num_threads(), []
-    for threads in (1, 3):
-        flows = vp.flows(IMAGE, tmp_path / f"{threads}.zarr", model=vp.Cellpose(random_weights, gpu=False))
+    for threads in (1, 2, 3, 4):
+        model = vp.Cellpose(random_weights, gpu=False)
+        flows = vp.flows(hills(shape), tmp_path / f"{threads}.zarr", model=model)
         torch.set_num_threads(threads)
         try:
             vp.run(flows, **QUIET)
         finally:
             torch.set_num_threads(usual)
         results.append(flows.read())
-    assert np.array_equal(*results)
+    assert all(np.array_equal(result, results[0]) for result in results[1:])

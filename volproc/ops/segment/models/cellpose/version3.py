@@ -10,6 +10,7 @@ import numpy as np
 from volproc.errors import InputError
 from volproc.ops.segment.models.cellpose.facts import NetworkFacts
 from volproc.ops.segment.models.cellpose.padding import AxisSpan, padded_as_whole_volume
+from volproc.ops.segment.models.cellpose.rounding import round_alike_on_any_threads
 
 NETWORK_BYTES = 700 * 2**20
 MARKER_KEY = "output.2.weight"  # only files of weights for this version hold it
@@ -87,11 +88,7 @@ def build_network(model_class: Any, path: str, network: NetworkFacts, device: An
     model.diam_mean = network.network_diameter
     if not on_gpu:
         model.net.to(memory_format=torch.channels_last)  # convolutions on a CPU are quickest in this order
-        # With one thread, torch computes a 1 x 1 convolution by other code, so the rounding would depend on
-        # the workers. A dilation means nothing to such a kernel, but makes torch always take the same code.
-        for layer in model.net.modules():
-            if isinstance(layer, torch.nn.Conv2d) and layer.kernel_size == (1, 1):
-                layer.dilation = (2, 2)
+        round_alike_on_any_threads(model.net)
     if network.channels == 1:
         # Cellpose fails to resize an image of one channel. So it gets a second, which the network never sees.
         model.nchan = _USUAL_CHANNELS
