@@ -178,8 +178,8 @@ def test_a_finished_run_computes_nothing_when_it_is_run_again(run, folder, refer
     assert_same_results(run, folder, reference)
 
 
-@for_runs(lambda run: not run.is_finished)
-def test_a_killed_run_computes_only_the_rest_when_it_is_run_again(run, folder, reference):
+@for_runs(lambda run: not run.is_script and not run.is_finished)
+def test_a_killed_command_computes_only_the_rest_when_it_is_run_again(run, folder, reference):
     before = finished_blocks(folder)
     run_again(run, folder)
     assert_only_the_rest_was_computed(before, folder, reference)
@@ -252,12 +252,14 @@ def test_report_shows_the_labels_of_a_command_over_their_image(run, folder):
 
 
 @for_runs(lambda run: run.is_script and not run.is_finished)
-def test_resume_asks_for_the_script_until_it_has_been_run_again(run, folder):
+def test_resume_asks_for_a_killed_script_which_then_computes_only_the_rest(run, folder, reference):
     before = finished_blocks(folder)
     assert ADVICE in volproc("resume", folder / run.killed_output, status=2).stderr
     assert finished_blocks(folder) == before
 
     run_again(run, folder)
+    assert_only_the_rest_was_computed(before, folder, reference)
+    assert_same_results(run, folder, reference)
     assert "nothing to do" in volproc("resume", folder / run.killed_output).stderr
     for output in run.segmentations:
         assert audit_of(folder / output)["objects"] > 0
@@ -266,22 +268,10 @@ def test_resume_asks_for_the_script_until_it_has_been_run_again(run, folder):
 @for_runs(
     lambda run: run.is_script and run.is_finished and run.segmentations, quick={"cells_script/finished"}
 )
-def test_audit_asks_for_the_script_until_it_has_been_run_again(run, folder):
-    for output in run.segmentations:
-        assert ADVICE in volproc("audit", folder / output, status=2).stderr
-
-    run_again(run, folder)
-    for output in run.segmentations:
-        assert audit_of(folder / output)["objects"] > 0
-        assert "nothing to do" in volproc("resume", folder / output).stderr
-
-
-@for_runs(
-    lambda run: run.is_script and run.is_finished and run.segmentations, quick={"cells_script/finished"}
-)
-def test_report_asks_for_the_script_until_it_has_been_run_again(run, folder):
+def test_audit_and_report_ask_for_the_script_until_it_has_been_run_again(run, folder):
     labels_alone = {}
     for output in run.segmentations:
+        assert ADVICE in volproc("audit", folder / output, status=2).stderr
         labels_alone[output], said = report_of(folder / output)
         assert labels_alone[output]
         assert ADVICE in said
@@ -291,6 +281,8 @@ def test_report_asks_for_the_script_until_it_has_been_run_again(run, folder):
         over_the_image, said = report_of(folder / output)
         assert over_the_image != labels_alone[output]
         assert ADVICE not in said
+        assert audit_of(folder / output)["objects"] > 0
+        assert "nothing to do" in volproc("resume", folder / output).stderr
 
 
 @for_runs(lambda run: run.is_script, quick={"cells_script/finished", "cells_script/predict"})
