@@ -6,6 +6,7 @@ itself, torch computes some layers with a matrix library whose rounding depends 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,13 @@ def round_alike_on_any_threads(net: Any) -> None:
 
     for layer in net.modules():
         if isinstance(layer, torch.nn.Linear):
-            layer.forward = partial(_weighted_sums, layer)
+            _replace_forward(layer, _weighted_sums)
         elif isinstance(layer, torch.nn.Conv2d) and torch.backends.mkldnn.is_available():
-            layer.forward = partial(_convolve_with_onednn, layer)
+            _replace_forward(layer, _convolve_with_onednn)
+
+
+def _replace_forward(layer: Any, compute: Callable[[Any, Any], Any]) -> None:
+    layer.forward = partial(compute, layer)
 
 
 def _weighted_sums(layer: Any, features: Any) -> Any:
