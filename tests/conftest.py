@@ -10,6 +10,8 @@ from tests.properties import QUICK_PROFILE
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("VOLPROC_DB", None)
+# By default the idle threads of torch spin, which halves the speed of tests that run side by side.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 settings.load_profile(QUICK_PROFILE)
 
 REQUIRED_IN_CI = ("mongo", "slurm", "cellpose", "old_sqlite")
