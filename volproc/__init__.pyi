@@ -9,8 +9,8 @@ from .errors import StaleOutput as StaleOutput
 from .errors import VolprocError as VolprocError
 from .graph.collection import Collection as Collection
 from .graph.collection import open_images as open_images
+from .graph.opening import open as open
 from .graph.volume import Volume as Volume
-from .graph.volume import open as open
 from .launch.command import Command as Command
 from .launch.external import External as External
 from .launch.local import Local as Local

@@ -125,7 +125,7 @@ def open_source(source: str, each: bool, opening: dict[str, Any]) -> Any:
 def open_labels(source: str, each: bool, opening: dict[str, Any]) -> Any:
     """As `open_source`, for an input that holds ids."""
     import volproc as vp
-    from volproc.graph.volume import open_ids
+    from volproc.graph.opening import open_ids
 
     if each or _is_plate(source, opening):
         return vp.open_images(source, **{"labels": True} | opening)

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from volproc.errors import InputError
+from volproc.graph.opening import open
 from volproc.graph.origin import InputOrigin
-from volproc.graph.volume import Volume, open
+from volproc.graph.volume import Volume
 from volproc.storage.collections.finding import FoundImages, find_images, found_in, stem
 from volproc.storage.fs import paths
 from volproc.storage.readers.opening import image_names

@@ -21,9 +21,10 @@ import numpy as np
 from volproc import checks
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid, default_block
+from volproc.graph.opening import open
 from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
-from volproc.graph.volume import Volume, open
+from volproc.graph.volume import Volume
 from volproc.ops.each_image import for_each_image
 from volproc.ops.to_ome_tiff import ConvertToTiff
 from volproc.ops.volume_operation import VolumeOperation

@@ -12,9 +12,10 @@ from volproc import checks
 from volproc.errors import InputError, VolprocError
 from volproc.graph import stage as internal
 from volproc.graph.grid import Grid
+from volproc.graph.opening import open
 from volproc.graph.operation import Operation
 from volproc.graph.origin import OutputOrigin
-from volproc.graph.volume import Volume, open
+from volproc.graph.volume import Volume
 from volproc.ops.pyramid.label_levels import levels_for_labels
 from volproc.ops.volume_operation import grid_for
 from volproc.storage.fs.atomic import file_digest

@@ -10,8 +10,9 @@ from typing import Any, TypeVar, cast
 
 from volproc.errors import InputError
 from volproc.graph.collection import Collection, open_images
+from volproc.graph.opening import open, open_ids
 from volproc.graph.operation import Operation, operation_of
-from volproc.graph.volume import Volume, open, open_ids
+from volproc.graph.volume import Volume
 from volproc.storage.collections.finding import find_images, is_plate_of_several
 from volproc.storage.collections.output import CollectionOutput
 from volproc.storage.fs import paths

@@ -24,9 +24,10 @@ from volproc.algorithms import padding
 from volproc.algorithms.boxes import box_of
 from volproc.graph.block import Block
 from volproc.graph.grid import Grid
+from volproc.graph.opening import open, open_ids
 from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
-from volproc.graph.volume import Volume, derived_meta, open, open_ids
+from volproc.graph.volume import Volume, derived_meta
 from volproc.ops.each_image import for_each_image
 from volproc.ops.mask import Mask, mask_notes
 from volproc.ops.user_function import UserFunction

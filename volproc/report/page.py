@@ -21,7 +21,8 @@ from volproc.engine.workfolder.locate import Location, locate, missing_images
 from volproc.engine.workfolder.saved_plan import SavedPlan
 from volproc.errors import InputError, VolprocError
 from volproc.graph.lineage.walk import lineage_of, out_of_date_message, redone_inputs
-from volproc.graph.volume import Volume, open
+from volproc.graph.opening import open
+from volproc.graph.volume import Volume
 from volproc.ops.stitch.layout import Layout
 from volproc.ops.stitch.shading.stages import FIELD_TABLE
 from volproc.report import figures, many_images

@@ -19,10 +19,10 @@ from volproc.errors import InputError, VolprocError
 from volproc.graph.block import Block
 from volproc.graph.collection import Collection
 from volproc.graph.grid import Grid
+from volproc.graph.opening import open
 from volproc.graph.operation import Operation
 from volproc.graph.result import Result
 from volproc.graph.stage import BlockFunction, Stage, numbered_key
-from volproc.graph.volume import open
 
 
 def from_daisy(

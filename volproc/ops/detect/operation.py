@@ -14,10 +14,11 @@ from volproc.graph.block import Block
 from volproc.graph.collection import Collection
 from volproc.graph.grid import Grid, default_block
 from volproc.graph.image_by_image import ImageByImage
+from volproc.graph.opening import open, open_ids
 from volproc.graph.operation import Operation
 from volproc.graph.replay import as_begun
 from volproc.graph.stage import BlockFunction, Stage
-from volproc.graph.volume import Volume, open, open_ids
+from volproc.graph.volume import Volume
 from volproc.ledger import BlockRecord
 from volproc.ops.detect.points import checked_columns, joined, points_in_core, row_count
 from volproc.ops.each_image import for_each_image

@@ -10,7 +10,8 @@ from typing import Any
 
 from volproc import checks
 from volproc.errors import InputError
-from volproc.graph.volume import Volume, open, open_ids
+from volproc.graph.opening import open, open_ids
+from volproc.graph.volume import Volume
 from volproc.ops.measure.sampling import Placed, place
 from volproc.storage.meta import Meta
 

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from volproc import checks
 from volproc.errors import InputError, VolprocError
 from volproc.graph.grid import Grid, default_block
+from volproc.graph.opening import open_ids
 from volproc.graph.operation import Operation
 from volproc.graph.stage import Stage
-from volproc.graph.volume import Volume, open_ids
+from volproc.graph.volume import Volume
 from volproc.ledger import BlockRecord
 from volproc.ops.each_image import for_each_image
 from volproc.ops.measure.operation import require_ids

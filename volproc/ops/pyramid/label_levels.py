@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from volproc.graph.opening import open
 from volproc.graph.operation import Operation
-from volproc.graph.volume import Volume, open
+from volproc.graph.volume import Volume
 from volproc.ops.pyramid.add_levels import AddLevels
 from volproc.ops.pyramid.options import PyramidOptions
 from volproc.storage.fs import paths

@@ -12,11 +12,12 @@ import numpy as np
 from volproc import checks
 from volproc.errors import InputError
 from volproc.graph.grid import default_block
+from volproc.graph.opening import open
 from volproc.graph.operation import Operation
 from volproc.graph.origin import OutputOrigin
 from volproc.graph.replay import as_begun
 from volproc.graph.stage import Stage
-from volproc.graph.volume import Volume, open
+from volproc.graph.volume import Volume
 from volproc.ops.each_image import for_each_image
 from volproc.ops.pyramid.add_levels import AddLevels
 from volproc.ops.pyramid.label_levels import levels_for_labels

@@ -17,9 +17,10 @@ from volproc.algorithms.casting import cast_exactly
 from volproc.algorithms.resampling.resampler import AVERAGING, MAX_READ_VOXELS
 from volproc.errors import InputError, VolprocError
 from volproc.graph.grid import Grid, default_block
+from volproc.graph.opening import open
 from volproc.graph.replay import as_begun
 from volproc.graph.stage import Stage
-from volproc.graph.volume import Volume, open
+from volproc.graph.volume import Volume
 from volproc.ops.each_image import for_each_image
 from volproc.ops.resample.stage import ResampleStage
 from volproc.ops.resample.target_grid import GridMapping, TargetGrid

@@ -14,7 +14,8 @@ from volproc import checks
 from volproc.algorithms.boxes import Box, box_of, grown, roi_of
 from volproc.errors import InputError, VolprocError
 from volproc.graph.block import read_region
-from volproc.graph.volume import Volume, open, open_ids
+from volproc.graph.opening import open, open_ids
+from volproc.graph.volume import Volume
 from volproc.ops.mask import Mask
 from volproc.ops.segment.merging import MergeRules
 from volproc.ops.segment.models.base import LabelFunction, Model, ModelContext

@@ -17,8 +17,9 @@ from volproc.errors import InputError
 from volproc.graph.block import Block
 from volproc.graph.collection import Collection
 from volproc.graph.grid import Grid
+from volproc.graph.opening import open_ids
 from volproc.graph.stage import BlockFunction, Stage
-from volproc.graph.volume import Volume, open_ids
+from volproc.graph.volume import Volume
 from volproc.ledger import BlockRecord
 from volproc.ops.each_image import for_each_image
 from volproc.ops.measure.operation import require_ids

@@ -15,8 +15,8 @@ from volproc import checks
 from volproc.algorithms.stitching.overlaps import grid_positions
 from volproc.algorithms.stitching.sampling import Array
 from volproc.errors import InputError
+from volproc.graph.opening import open
 from volproc.graph.replay import reopenable
-from volproc.graph.volume import open
 from volproc.ops.stitch.tile_metadata import find_channels, join_channels, stage_positions, stated_position
 from volproc.ops.stitch.tiles import Tiles, to_image_axes
 from volproc.storage import conventions

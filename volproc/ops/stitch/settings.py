@@ -13,7 +13,8 @@ from volproc.algorithms.stitching.overlaps import overlap_shapes, overlapping_pa
 from volproc.algorithms.stitching.sampling import MAX_OVERLAP_VOXELS, Array, choose_bins
 from volproc.algorithms.stitching.warping import node_counts
 from volproc.errors import InputError
-from volproc.graph.volume import Volume, open
+from volproc.graph.opening import open
+from volproc.graph.volume import Volume
 from volproc.ops.stitch.tiles import MAX_READ_VOXELS, TileLevel, TileReader, Tiles
 
 if TYPE_CHECKING:

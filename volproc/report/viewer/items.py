@@ -13,10 +13,11 @@ from volproc.engine.status import stage_reports
 from volproc.engine.workfolder.locate import Location, locate
 from volproc.errors import InputError, VolprocError
 from volproc.graph.lineage.sources import sources_of
+from volproc.graph.opening import open
 from volproc.graph.operation import operation_of
 from volproc.graph.origin import InputOrigin
 from volproc.graph.result import Result
-from volproc.graph.volume import Volume, open
+from volproc.graph.volume import Volume
 from volproc.ops.measure.stored_table import StoredTable
 from volproc.ops.measure.table import Table, is_table_path, unit_of
 from volproc.ops.mesh.result import Meshes

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from volproc.errors import InputError
-from volproc.graph.volume import Volume, open
+from volproc.graph.opening import open
+from volproc.graph.volume import Volume
 from volproc.ops.convert import calibrate_like_image
 from volproc.ops.select.selection import image_among
 from volproc.report.viewer.items import Item, Rows

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from volproc.algorithms.flows.tiling import TileBlock
 from volproc.graph.block import Block, read_region
+from volproc.graph.opening import open
 from volproc.graph.stage import BlockFunction, Stage
-from volproc.graph.volume import open
 from volproc.ops.segment.flows.blending import blend_tiles
 from volproc.ops.segment.flows.job import FlowReader, NetworkJob, TileChoice
 from volproc.ops.segment.flows.shares import ShareStore

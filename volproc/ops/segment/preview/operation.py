@@ -23,7 +23,8 @@ from volproc.algorithms.boxes import box_of
 from volproc.algorithms.flows.following import BYTES_PER_VOXEL
 from volproc.algorithms.labels import bounding_boxes, renumber
 from volproc.errors import InputError
-from volproc.graph.volume import Volume, open
+from volproc.graph.opening import open
+from volproc.graph.volume import Volume
 from volproc.memory import call_with_peak_memory, resident_memory
 from volproc.ops.segment.models.base import LabelFunction, Model
 from volproc.ops.segment.models.function import FunctionModel

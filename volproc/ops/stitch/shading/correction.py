@@ -14,7 +14,8 @@ from volproc.algorithms.stitching.blending import ReadBox
 from volproc.algorithms.stitching.sampling import Array, bin_means, sample_lattice
 from volproc.algorithms.stitching.shading import field_at, tile_coordinates
 from volproc.errors import InputError
-from volproc.graph.volume import Volume, open
+from volproc.graph.opening import open
+from volproc.graph.volume import Volume
 from volproc.ops.stitch.tiles import TileLevel, Tiles
 
 AUTO = "auto"
